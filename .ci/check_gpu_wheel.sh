@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 "${PYTHON:-python3}" -m venv "$scratch/venv"
 python="$scratch/venv/bin/python"
 # Without its CUDA and cuDNN extras, which are gigabytes that cannot run here.
-"$python" -m pip install --quiet onnxruntime-gpu cuda-bindings click filelock numpy psutil tqdm
+"$python" -m pip install --quiet onnxruntime-gpu cuda-bindings click filelock llvmlite numpy psutil tqdm
 export PYTHONPATH=runtime CUDA_VISIBLE_DEVICES=
 infer() { "$python" -c "from hsr_runtime.cli.infer import main; main()" "$@"; }
 "$python" -c "import numpy; numpy.save('$scratch/in.npy', numpy.random.default_rng(0).random((5, 9, 9)))"
@@ -19,7 +19,7 @@ if infer "$scratch/in.npy" -o "$scratch/out.npy" --layout chw --backend cuda 2>"
 fi
 test "$(wc -l <"$scratch/said")" -eq 1
 grep "^Error: .*NVIDIA driver" "$scratch/said"
-infer "$scratch/in.npy" -o "$scratch/out.npy" --layout chw 2>&1 | grep "cpu (ONNX Runtime"
+infer "$scratch/in.npy" -o "$scratch/out.npy" --layout chw 2>&1 | grep "cpu (fp32"
 
 # A driver with no CUDA libraries gets further: as far as a session, which must be turned down.
 "$python" - <<'PYTHON'

@@ -162,7 +162,9 @@ def check(schedule: Schedule, names: list[str], side: int, papers: bool) -> bool
         schedule.run(f"Built-in model, {name}", _benchmark, replace(common, backend=name), None)
         for name in names
     ]
-    if papers and not all(map(find_spec, ("click", "onnxruntime", "onnxscript", "torch"))):
+    if papers and not all(
+        map(find_spec, ("click", "llvmlite", "onnxruntime", "onnxscript", "torch"))
+    ):
         schedule.add("Paper-size networks: not run", "Exporting them needs the export extra.")
         papers = False
     for name in names if papers else ():

@@ -18,6 +18,7 @@ from hsr_runtime.backends.base import usable_cores
 _LIBRARIES = (
     "hsr-toolkit",
     "numpy",
+    "llvmlite",
     "onnxruntime",
     "onnxruntime-gpu",
     "tensorrt",

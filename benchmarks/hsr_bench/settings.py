@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hsr_runtime.backends.base import usable_cores
-from hsr_runtime.backends.trt.cache import cache_folder
 from hsr_runtime.bundle import Bundle, locate_model
+from hsr_runtime.cache import cache_folder
 from hsr_runtime.errors import InputError
 
 

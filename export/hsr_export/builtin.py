@@ -11,46 +11,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from hsr_export.draft import drafting
 from hsr_export.exporter import BARE_NETWORK, export_bundle
 from hsr_export.gate import check_end_to_end
 from hsr_runtime.backends import BackendOptions
-from hsr_runtime.backends.onnx_cpu import CpuBackend
-from hsr_runtime.bundle import CHECKPOINT, PROBE, Bundle, builtin_bundle, graph_name
+from hsr_runtime.backends.cpu import CpuBackend
+from hsr_runtime.bundle import CHECKPOINT, PROBE, Bundle, builtin_bundle
 from hsr_runtime.parity import LIMITS
 from hsr_train.backend import TorchBackend
 from hsr_train.checkpoint import load_checkpoint
 
-SMALLEST_HALVED = 1000
-
-
-def halve_storage(graph: onnx.GraphProto) -> None:
-    """Store exact fp16 weights as such, behind a Cast that ONNX Runtime folds on loading."""
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                halve_storage(attribute.g)
-    for tensor in graph.initializer:
-        values, name = numpy_helper.to_array(tensor), tensor.name
-        if values.dtype == np.float32 and values.size >= SMALLEST_HALVED:
-            half = values.astype(np.float16)
-            if np.array_equal(half, values):
-                tensor.CopyFrom(numpy_helper.from_array(half, f"{name}.half"))
-                cast = onnx.helper.make_node(
-                    "Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT
-                )
-                graph.node.insert(0, cast)
-
 
 def _compact(full: Bundle, name: str) -> bytes:
     data = full.read(name)
-    if name == graph_name("tile", target="cpu"):
-        model = onnx.load_from_string(data)
-        halve_storage(model.graph)
-        return bytes(model.SerializeToString())
     if name == CHECKPOINT:
         checkpoint = load_checkpoint(full.path)
         return replace(checkpoint, network=checkpoint.network.half()).to_bytes()
@@ -65,7 +39,8 @@ def install_builtin(source: Path) -> Path:
     checkpoint = load_checkpoint(source)
     for parameter in checkpoint.network.parameters():
         # Tiny weights go, so that folding a residual scale leaves the rest exact.
-        parameter.data = parameter.data.half().float() * (parameter.data.abs() > 2**-12)
+        halved = parameter.data.half().float()
+        parameter.data = halved * (halved.abs() >= 2**-12)
     output = builtin_bundle(checkpoint.spec.scale)
     with tempfile.TemporaryDirectory() as scratch, drafting(output, overwrite=True) as draft:
         checkpoint.save(rounded := Path(scratch, CHECKPOINT))

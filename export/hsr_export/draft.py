@@ -57,5 +57,7 @@ def drafting(output: Path, *, overwrite: bool) -> Iterator[Draft]:
 
 def _keep_other_files(old: Path, new: Path) -> None:
     """Carry over what a user put in the bundle that is being replaced."""
-    ours = shutil.ignore_patterns("*.onnx", ENGINES, *(path.name for path in new.iterdir()))
+    ours = shutil.ignore_patterns(
+        "*.onnx", "*.cpu.npz", ENGINES, *(path.name for path in new.iterdir())
+    )
     shutil.copytree(old, new, symlinks=True, ignore=ours, dirs_exist_ok=True)

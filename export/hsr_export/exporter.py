@@ -21,18 +21,21 @@ from hsr_export.gate import (
     reference_cases,
 )
 from hsr_export.halo import measure_halo
+from hsr_export.lowering import lower
 from hsr_export.precisions.adding import add_fp16, add_int8
 from hsr_export.precisions.calibration import check_cubes
 from hsr_export.precisions.int8 import Int8Report
-from hsr_export.rewrites import simplify, tune_for_cpu
+from hsr_export.rewrites import simplify
 from hsr_export.tracing import trace_finish, trace_network
 from hsr_runtime.backends import BackendOptions
 from hsr_runtime.backends.base import usable_cores
+from hsr_runtime.backends.cpu import CpuBackend
 from hsr_runtime.backends.graphs import Runner
-from hsr_runtime.backends.onnx_cpu import CpuBackend, cpu_runner
+from hsr_runtime.backends.onnx_cpu import cpu_runner
 from hsr_runtime.bundle import CHECKPOINT, PARITY_REPORT, PRECISIONS, PROBE, graph_name
 from hsr_runtime.cubes import find_cubes
 from hsr_runtime.errors import BackendError, InputError, ParityError
+from hsr_runtime.kernels.executable import Executable
 from hsr_runtime.parity import LIMITS
 from hsr_runtime.spec import ModelSpec
 from hsr_train.backend import TorchBackend
@@ -67,19 +70,21 @@ class GatedGraphs:
     cases: list[Case]
     checks: list[Check]
 
-    def add(self, name: str, role: str, graph: onnx.ModelProto) -> Runner:
-        logger.info("checking %s", name)
+    def add(self, name: str, role: str, graph: onnx.ModelProto) -> None:
         data = graph.SerializeToString()
-        run = cpu_runner(data, usable_cores())
-        self.checks += check_graph(name, role, run, self.cases, LIMITS["fp32"])
-        self.draft.add(name, data)
+        self._add(name, role, data, cpu_runner(data, usable_cores()))
+
+    def add_with_program(self, role: str, portable: onnx.ModelProto) -> Runner:
+        """Add a portable graph and its program for the CPU, and return what runs that."""
+        self.add(graph_name(role), role, portable)
+        run = Executable(program := lower(portable), usable_cores())
+        self._add(graph_name(role, for_cpu=True), role, program, run)
         return run
 
-    def add_with_tuned(self, role: str, portable: onnx.ModelProto) -> Runner:
-        """Add a portable graph and its version for the CPU, and return the faster."""
-        run = self.add(graph_name(role), role, portable)
-        tuned = tune_for_cpu(portable, role)
-        return run if tuned is None else self.add(graph_name(role, target="cpu"), role, tuned)
+    def _add(self, name: str, role: str, data: bytes, run: Runner) -> None:
+        logger.info("checking %s", name)
+        self.checks += check_graph(name, role, run, self.cases, LIMITS["fp32"])
+        self.draft.add(name, data)
 
 
 def export_bundle(
@@ -111,11 +116,11 @@ def export_bundle(
         traced = trace_network(checkpoint.network)
         gated = GatedGraphs(draft, reference_cases(reference), [])
         gated.add(BARE_NETWORK, "network", traced.network)
-        gated.add_with_tuned("finish", trace_finish(spec.bands, spec.scale))
+        gated.add(graph_name("finish"), "finish", trace_finish(spec.bands, spec.scale))
         if spec.has_pools:
-            gated.add_with_tuned("survey", simplify(traced.survey))
+            gated.add_with_program("survey", simplify(traced.survey))
         portable_tile = simplify(traced.tile)
-        tile = gated.add_with_tuned("tile", portable_tile)
+        tile = gated.add_with_program("tile", portable_tile)
 
         logger.info("measuring the halo")
         probe = probe_arrays(gated.cases[0])

@@ -22,8 +22,9 @@ ENGINES = "engines"
 PRECISIONS = ("fp32", "fp16", "int8")
 
 
-def graph_name(role: str, precision: str = "fp32", target: str | None = None) -> str:
-    return ".".join(filter(None, [role, precision, target, "onnx"]))
+def graph_name(role: str, precision: str = "fp32", *, for_cpu: bool = False) -> str:
+    """The portable graph, or its program for the CPU's kernels."""
+    return f"{role}.{precision}.{'cpu.npz' if for_cpu else 'onnx'}"
 
 
 def builtin_bundle(scale: int) -> Path:
@@ -39,7 +40,7 @@ def locate_model(model: str | os.PathLike[str] | None, scale: int | None) -> Pat
     path = Path(model)
     if not path.exists():
         raise ModelError(f"the model {path} does not exist")
-    if path.is_file() and path.suffix in (".engine", ".onnx", ".json"):
+    if path.is_file() and path.suffix in (".engine", ".onnx", ".npz", ".json"):
         for folder in path.resolve().parents[:2]:
             if (folder / MANIFEST).is_file():
                 return folder
@@ -91,7 +92,7 @@ class Bundle:
         """The precisions in which the tile graph was exported."""
         return [p for p in PRECISIONS if graph_name("tile", p) in self._digests]
 
-    def find_graph(self, role: str, precision: str, target: str | None = None) -> tuple[str, str]:
+    def find_graph(self, role: str, precision: str, *, for_cpu: bool = False) -> tuple[str, str]:
         """The file that serves `role` best, and its own precision. Some steps only have fp32."""
         if precision not in self.precisions:
             raise ModelError(
@@ -99,10 +100,9 @@ class Bundle:
                 f"--precision {precision}"
             )
         for held in (precision, "fp32"):
-            for name in (graph_name(role, held, target), graph_name(role, held)):
-                if name in self._digests:
-                    return name, held
-        raise self._damaged(graph_name(role), "is not in the manifest")
+            if (name := graph_name(role, held, for_cpu=for_cpu)) in self._digests:
+                return name, held
+        raise self._damaged(name, "is not in the manifest")
 
     @cached_property
     def probe(self) -> Probe:

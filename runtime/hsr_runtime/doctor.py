@@ -13,7 +13,7 @@ from hsr_runtime.bundle import Bundle, builtin_bundle
 from hsr_runtime.errors import HsrError
 
 PACKAGES = (
-    *("hsr-toolkit", "numpy", "rasterio", "onnxruntime", "onnxruntime-gpu"),
+    *("hsr-toolkit", "numpy", "rasterio", "llvmlite", "onnxruntime", "onnxruntime-gpu"),
     *("tensorrt", "tensorrt-rtx", "cuda-bindings", "torch"),
 )
 
@@ -69,8 +69,8 @@ def _gpus() -> str:
 def _tensorrt() -> str:
     check_requirements("tensorrt")
     from hsr_runtime.backends.gpu.device import Device
-    from hsr_runtime.backends.trt.cache import cache_folder
     from hsr_runtime.backends.trt.library import LIBRARY, check_gpu
+    from hsr_runtime.cache import cache_folder
 
     with closing(Device(0)) as device:
         check_gpu(device.name, device.capability)

@@ -22,7 +22,8 @@ from tiny_models import MODELS, tiny_checkpoint
 def test_every_graph_is_in_the_report_and_within_the_limit(exported, name):
     bundle = exported(name)
     checks = json.loads((bundle / "parity.json").read_text())["checks"]
-    assert {path.name for path in bundle.glob("*.onnx")} < {check["graph"] for check in checks}
+    graphs = *bundle.glob("*.onnx"), *bundle.glob("*.cpu.npz")
+    assert {path.name for path in graphs} < {check["graph"] for check in checks}
     assert 0 < max(check["error"] for check in checks) < 1e-3
     spec, bound = Bundle(bundle).spec, tiny_checkpoint(name).spec.halo
     assert 0 < spec.halo <= bound

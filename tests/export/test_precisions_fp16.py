@@ -82,7 +82,6 @@ def test_fp16_that_overflows_fails_the_export_if_it_was_asked_for(exported, tmp_
     monkeypatch.setattr(exporter, "trace_network", lambda _: traced)
     monkeypatch.setattr(exporter, "trace_finish", lambda *_: graphs["finish"])
     monkeypatch.setattr(exporter, "simplify", lambda graph: graph)
-    monkeypatch.setattr(exporter, "tune_for_cpu", lambda *_: None)
     line = [str(bundle), "-o", str(output), "--no-engine"]
 
     asked = CliRunner().invoke(main, [*line, "--precision", "fp16"])

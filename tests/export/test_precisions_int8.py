@@ -20,7 +20,8 @@ from hsr_export.precisions.quantise import (
 )
 from hsr_runtime import InputError, ParityError, Upscaler
 from hsr_runtime.backends import BackendOptions
-from hsr_runtime.backends.onnx_cpu import CpuBackend, cpu_runner
+from hsr_runtime.backends.cpu import CpuBackend
+from hsr_runtime.backends.onnx_cpu import cpu_runner
 from hsr_runtime.bundle import Bundle
 from hsr_runtime.metrics import score
 from hsr_runtime.resample import shrink
@@ -96,7 +97,7 @@ def test_the_cpu_backend_runs_int8_within_its_limits_on_a_new_scene(trained):
     assert exact.mpsnr - quick.mpsnr < 0.05
     assert quick.sam - exact.sam < 0.05
     reports = json.loads((trained / "parity.json").read_text())["int8"]
-    assert [report["graph"] for report in reports] == ["tile.int8.onnx", "tile.int8.cpu.onnx"]
+    assert [report["graph"] for report in reports] == ["tile.int8.onnx", "tile.int8.cpu.npz"]
     assert Bundle(trained).probe.limits["int8"] < 0.5
 
 

@@ -216,7 +216,7 @@ def test_a_write_that_finds_no_room_leaves_no_output(scene, tmp_path, tiny):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("finish.fp32.onnx", lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")),
+        ("tile.fp32.cpu.npz", lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")),
         ("probe.npz", lambda path: path.unlink()),
         ("manifest.json", lambda path: path.write_text(path.read_text()[:200])),
         (
@@ -227,10 +227,9 @@ def test_a_write_that_finds_no_room_leaves_no_output(scene, tmp_path, tiny):
 )
 def test_a_damaged_bundle_gives_one_line(scene, tmp_path, tiny, name, damage):
     bundle = shutil.copytree(tiny[1], tmp_path / "model.hsr")
-    for path in bundle.glob(name.replace(".onnx", "*")):
-        damage(path)
+    damage(bundle / name)
     line = fail(infer, scene, "-o", tmp_path / "out.tif", "--model", bundle)
-    assert f"is damaged: {name.removesuffix('.onnx')}" in line
+    assert f"is damaged: {name}" in line
     assert names(tmp_path) == ["model.hsr", "scene.tif"]
 
 

@@ -8,17 +8,19 @@ import onnx
 
 from hsr_export.draft import Draft
 from hsr_export.gate import Case, Check, check_graph
+from hsr_export.lowering import lower
 from hsr_export.precisions.calibration import Judge, cut_patches
 from hsr_export.precisions.half import LARGEST_HALF, RoundedRun, to_half
 from hsr_export.precisions.int8 import Int8Report, Quantiser
 from hsr_export.precisions.quantise import cpu_form, observe_layers, portable_form, quantised
-from hsr_export.rewrites import tune_for_cpu
 from hsr_runtime.arrays import Floats
 from hsr_runtime.backends.base import usable_cores
+from hsr_runtime.backends.cpu import CpuBackend
 from hsr_runtime.backends.graphs import Runner
-from hsr_runtime.backends.onnx_cpu import CpuBackend, cpu_runner
+from hsr_runtime.backends.onnx_cpu import cpu_runner
 from hsr_runtime.bundle import graph_name
 from hsr_runtime.errors import ParityError
+from hsr_runtime.kernels.executable import Executable
 from hsr_runtime.parity import LIMITS
 from hsr_train.sources import Source
 
@@ -74,16 +76,15 @@ def add_int8(
         runner=_runner,
     )
     reports, probe_errors = [], []
-    for target, form in ((None, portable_form), ("cpu", cpu_form)):
-        name = graph_name("tile", "int8", target)
+    for for_cpu, form in ((False, portable_form), (True, cpu_form)):
+        name = graph_name("tile", "int8", for_cpu=for_cpu)
         chosen = quantiser.choose(name, form)
         graph = quantised(tile, quantiser.layers, chosen, form)
-        if target == "cpu":
-            graph = tune_for_cpu(graph, "tile") or graph
         logger.info("checking %s", name)
-        run = _runner(graph)
+        data = lower(graph) if for_cpu else graph.SerializeToString()
+        run = (Executable if for_cpu else cpu_runner)(data, threads)
         reports.append(quantiser.check(name, chosen, run))
         probe_errors.append(probe.error("tile", run(probe.inputs("tile"))))
-        draft.add(name, graph.SerializeToString())
+        draft.add(name, data)
     draft.manifest["probe_limits"]["int8"] = PROBE_MARGIN * max(probe_errors) + LIMITS["fp32"]
     return reports

@@ -16,7 +16,7 @@ __all__ = ["BACKEND_NAMES", "Backend", "BackendOptions", "check_requirements", "
 logger = logging.getLogger(__name__)
 
 BACKEND_NAMES = ("auto", "tensorrt", "cuda", "cpu", "torch")
-_MODULES = {"tensorrt": "trt.backend", "cuda": "onnx_cuda", "cpu": "onnx_cpu"}
+_MODULES = {"tensorrt": "trt.backend", "cuda": "onnx_cuda", "cpu": "cpu"}
 _GPU_LIBRARIES = {"tensorrt": installed_module, "cuda": require_cuda_wheel}
 """In the order that `auto` tries them, each with what raises if it is not installed."""
 

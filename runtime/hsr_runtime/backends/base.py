@@ -115,7 +115,7 @@ class Backend(ABC):
 
     def _finish_strip(self, mix: Floats, strip: TileJob) -> None:
         assert strip.known_detail is not None
-        detail = np.ascontiguousarray(strip.known_detail)
+        detail = strip.known_detail
         step = max(1, FINISH_CHUNK // detail[0].size)
         for start in range(0, len(mix), step):
             bands = slice(start, start + step)

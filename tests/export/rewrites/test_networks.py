@@ -4,12 +4,14 @@ import onnx
 import pytest
 
 from hsr_export.gate import check_graph, reference_case, reference_cases
-from hsr_export.rewrites import simplify, tune_for_cpu
+from hsr_export.lowering import lower
+from hsr_export.rewrites import simplify
 from hsr_export.sample_scenes import textured_scene
-from hsr_export.tracing import trace_finish, trace_network
+from hsr_export.tracing import trace_network
 from hsr_runtime.backends.onnx_cpu import cpu_runner
+from hsr_runtime.kernels.compiler import Registers
+from hsr_runtime.kernels.executable import Executable
 from hsr_runtime.parity import LIMITS
-from hsr_runtime.spec import SCALES
 from hsr_train.backend import TorchBackend
 from tiny_models import tiny_checkpoint
 
@@ -22,14 +24,8 @@ NETWORKS = {
 }
 
 
-def passes_the_gate(graph, role, cases):
-    onnx.checker.check_model(graph)
-    run = cpu_runner(graph.SerializeToString(), 1)
-    return bool(check_graph(role, role, run, cases, LIMITS["fp32"]))
-
-
 @pytest.mark.parametrize("network", NETWORKS)
-def test_portable_and_tuned_graphs_match_pytorch(network):
+def test_portable_graphs_and_their_programs_match_pytorch(network):
     name, scale, sizes = NETWORKS[network]
     checkpoint = tiny_checkpoint(name, scale, **sizes)
     reference, traced = TorchBackend(checkpoint), trace_network(checkpoint.network)
@@ -42,20 +38,9 @@ def test_portable_and_tuned_graphs_match_pytorch(network):
     for role in ("survey", "tile"):
         portable = simplify(getattr(traced, role))
         unchanged = portable.SerializeToString()
-        tuned = tune_for_cpu(portable, role)
+        program = lower(portable)
         assert portable.SerializeToString() == unchanged
-        assert "Scan" not in {node.op_type for node in portable.graph.node}
-        assert (tuned.graph.input, tuned.graph.output) == (
-            portable.graph.input,
-            portable.graph.output,
-        )
-        assert passes_the_gate(portable, role, cases)
-        assert passes_the_gate(tuned, role, cases)
-
-
-@pytest.mark.parametrize("scale", SCALES)
-def test_the_tuned_finish_matches_pytorch(scale):
-    checkpoint = tiny_checkpoint("pudpn-keys", scale)
-    tuned = tune_for_cpu(trace_finish(checkpoint.spec.bands, scale), "finish")
-    assert "DepthToSpace" not in {node.op_type for node in tuned.graph.node}
-    assert passes_the_gate(tuned, "finish", reference_cases(TorchBackend(checkpoint)))
+        onnx.checker.check_model(portable)
+        wide = Executable(program, 3, registers=Registers(lanes=16, number=32))
+        for run in cpu_runner(unchanged, 1), Executable(program, 2), wide:
+            assert check_graph(role, role, run, cases, LIMITS["fp32"])

@@ -50,7 +50,10 @@ def test_a_missing_backend_gives_the_line_that_installs_it(bundle, monkeypatch):
     monkeypatch.setattr(installation, "find_spec", lambda name: None)
     with pytest.raises(BackendError, match=r"pip install '\.\[tensorrt\]'"):
         Upscaler(bundle, backend="tensorrt")
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    for name in [name for name in sys.modules if "hsr_runtime.kernels" in name]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delitem(sys.modules, "hsr_runtime.backends.cpu", raising=False)
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
     with pytest.raises(BackendError, match=r"pip install '\.\[cpu\]'"):
         Upscaler(bundle, backend="cpu")
     with pytest.raises(BackendError, match="no backend is named 'metal'"):
@@ -96,7 +99,7 @@ def test_an_engine_stands_for_its_bundle_where_there_is_no_gpu(bundle, tmp_path,
 @without_gpu
 def test_the_doctor_gives_each_backend_its_fix_and_sees_clashing_wheels(monkeypatch):
     lines = doctor.diagnose()
-    assert any(line.startswith("  cpu       usable: cpu (ONNX Runtime") for line in lines)
+    assert any(line.startswith("  cpu       usable: cpu (fp32") for line in lines)
     assert any(line.startswith("  tensorrt  not usable: ") and "driver" in line for line in lines)
     monkeypatch.setattr(metadata, "version", lambda name: "1.0")
     (problem,) = (line for line in doctor.diagnose() if line.startswith("Problem"))

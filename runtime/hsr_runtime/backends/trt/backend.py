@@ -9,10 +9,10 @@ from hsr_runtime.backends.gpu.device import Device, Tensor
 from hsr_runtime.backends.gpu.extents import Extent
 from hsr_runtime.backends.gpu.stage import Program, Recording, Stage, Step
 from hsr_runtime.backends.trt.builder import as_bytes
-from hsr_runtime.backends.trt.cache import CacheEntry
 from hsr_runtime.backends.trt.library import IS_RTX, LIBRARY, LOGGER, listening, trt
 from hsr_runtime.backends.trt.store import EngineStore, Plan, Target
 from hsr_runtime.bundle import ENGINES, PRECISIONS, Bundle
+from hsr_runtime.cache import CacheEntry
 from hsr_runtime.errors import BackendError, InputError, ModelError, OutOfMemoryError
 from hsr_runtime.storage import digest
 

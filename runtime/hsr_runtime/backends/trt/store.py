@@ -15,9 +15,9 @@ from hsr_runtime.backends.gpu.extents import (
     usual_extent,
 )
 from hsr_runtime.backends.trt.builder import Built, build_engine, profile_for
-from hsr_runtime.backends.trt.cache import CacheEntry
 from hsr_runtime.backends.trt.library import IS_RTX, LIBRARY, check_gpu
 from hsr_runtime.bundle import ENGINES, Bundle
+from hsr_runtime.cache import CacheEntry
 from hsr_runtime.errors import ModelError
 
 if TYPE_CHECKING:

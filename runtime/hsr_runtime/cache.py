@@ -1,4 +1,4 @@
-"""The user's cache of engines and of kernel timings. Anything in it can be made again."""
+"""The user's cache of engines, their timings and CPU kernels. Anything in it can be made again."""
 
 import json
 import logging
@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from hsr_runtime.errors import OutputError
 from hsr_runtime.storage import digest, write_whole
@@ -33,6 +31,8 @@ class CacheEntry:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes waiting. Where nothing can be written, each works alone."""
+        from filelock import FileLock
+
         with ExitStack() as stack:
             with suppress(OSError):
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,12 +49,14 @@ class CacheEntry:
             return None
         return data
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, complaint: int = logging.WARNING) -> None:
         try:
             write_whole(self.path, data)
             write_whole(self._digest, digest(data).encode())
         except (OutputError, OSError) as error:
-            logger.warning("%s; to keep engines between runs, set HSR_CACHE_DIR", error)
+            logger.log(
+                complaint, "%s; to keep what is built between runs, set HSR_CACHE_DIR", error
+            )
 
     def load(self) -> bytes:
         with self.locked():

@@ -1,0 +1,193 @@
+"""Which kernel does an ONNX node, with which settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hsr_export.lowering.shapes import Shapes
+from hsr_export.rewrites.editing import attribute, constant, conv_parameters, operands, reduced_axes
+from hsr_runtime.arrays import Array
+
+WIDEST_KERNEL = 7
+FEWEST_CHANNELS = 2
+"""A 2-D convolution of single planes, such as bicubic's, would leave most of each vector empty."""
+
+Then = tuple[str, ir.Value | float | None]
+
+
+@dataclass(eq=False)
+class Layer:
+    op: str
+    sources: list[ir.Value]
+    output: ir.Value
+    parameters: list[ir.Value | Array] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    then: list[Then] = field(default_factory=list)
+
+
+def _convolution(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    x, output, (kernel, bias) = operands(node)[0], node.outputs[0], conv_parameters(node)
+    if shapes[x][2:] != shapes[output][2:] or attribute(node, "group", 1) != 1:
+        return []
+    *band_dilation, dilation, _ = attribute(node, "dilations")
+    if kernel.ndim == 4:
+        kernel = kernel[:, :, None]
+    outputs, inputs, band_taps, rows, columns = kernel.shape
+    side = dilation * (rows - 1) + 1
+    if rows != columns or side > WIDEST_KERNEL or band_taps not in (1, 3):
+        return []
+    if not band_dilation and inputs < FEWEST_CHANNELS:
+        return []
+    spread = np.zeros((1, side, side, band_taps, inputs, outputs), np.float32)
+    spread[0, ::dilation, ::dilation] = kernel.transpose(3, 4, 2, 1, 0)
+    settings = {
+        "channels": outputs,
+        "band_taps": band_taps,
+        "band_dilation": max([1, *band_dilation]),
+    }
+    if side == 1:
+        return [Layer("PixelConv", [x], output, [spread[:, 0, 0], bias[None]], settings)]
+    return [
+        Layer("Conv", [x], output, [spread, bias[None]], settings | {"taps": side, "shuffle": 1})
+    ]
+
+
+def _matrix(x: ir.Value, output: ir.Value, channels: int, *parameters: ir.Value | Array) -> Layer:
+    settings = {"channels": channels, "band_taps": 1, "band_dilation": 1}
+    return Layer("PixelConv", [x], output, list(parameters), settings)
+
+
+def _gated_conv(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    x, *parameters = operands(node)
+    return [_matrix(x, node.outputs[0], shapes.axes(x)[0], *parameters)]
+
+
+def _band_mixing(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    (x, maps), output = operands(node), node.outputs[0]
+    return [Layer("MixBands", [x], output, [maps], {"bands": shapes.axes(output)[1]})]
+
+
+def _reduction(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    x, output, over = operands(node)[0], node.outputs[0], reduced_axes(node)
+    axes, is_mean = shapes.axes(x), node.op_type == "ReduceMean"
+    if len(shapes[x]) != len(shapes[output]):
+        return []
+    if over == [1] and is_mean:
+        return [_matrix(x, output, 1, np.full((1, 1, axes[0], 1), 1 / axes[0]), np.zeros((1, 1)))]
+    if over == [1]:
+        return [Layer("ChannelMax", [x], output)]
+    if over == [2] and is_mean:
+        weights = np.full((1, 1, 1, axes[1]), 1 / axes[1])
+        return [Layer("MixBands", [x], output, [weights], {"bands": 1})]
+    return []
+
+
+def _spans(sources: list[ir.Value], output: ir.Value, spans: list[tuple[int, int]]) -> Layer:
+    return Layer("Channels", sources, output, settings={"spans": spans})
+
+
+def _concatenation(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    if attribute(node, "axis") != 1:
+        return []
+    sources = operands(node)
+    return [_spans(sources, node.outputs[0], [(0, shapes.axes(x)[0]) for x in sources])]
+
+
+def _split(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    if attribute(node, "axis") != 1:
+        return []
+    widths = [shapes.axes(output)[0] for output in node.outputs]
+    return [
+        _spans(operands(node)[:1], output, [(sum(widths[:i]), widths[i])])
+        for i, output in enumerate(node.outputs)
+    ]
+
+
+def elementwise(shapes: Shapes, node: ir.Node, x: ir.Value) -> Then | None:
+    """`node` as a step on its input `x`, if it is one."""
+    if not shapes.is_image(x) or shapes[x] != shapes.get(node.outputs[0]):
+        return None
+    if node.op_type in ("Relu", "Sigmoid"):
+        return node.op_type, None
+    if node.op_type == "LeakyRelu":
+        slope = attribute(node, "alpha", 0.01)
+        return (node.op_type, slope) if 0 < slope <= 1 else None
+    if node.op_type not in ("Add", "Sub", "Mul"):
+        return None
+    first, second = operands(node)
+    other = second if first is x else first
+    op = "SubFrom" if node.op_type == "Sub" and first is not x else node.op_type
+    if (number := constant(other)) is not None:
+        return (op, number.item()) if number.size == 1 else None
+    same_rank = len(shapes.get(other, ())) == len(shapes[x])
+    is_image = shapes.is_image(other) and shapes.grid(other) == shapes.grid(x)
+    return (op, other) if same_rank and (is_image or set(shapes[other][2:]) == {1}) else None
+
+
+def _elementwise(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    for x in operands(node):
+        if step := elementwise(shapes, node, x):
+            layer = _spans([x], node.outputs[0], [(0, shapes.axes(x)[0])])
+            layer.then.append(step)
+            return [layer]
+    return []
+
+
+def _resampling(shapes: Shapes, node: ir.Node) -> list[Layer]:
+    return [Layer(node.op_type, operands(node), node.outputs[0])]
+
+
+Lowering = Callable[[Shapes, ir.Node], list[Layer]]
+WORTH_PACKING: dict[str, Lowering] = {
+    "Conv": _convolution,
+    "GatedConv": _gated_conv,
+    "MixBands": _band_mixing,
+    **dict.fromkeys(("Halve", "Double"), _resampling),
+}
+ONCE_PACKED: dict[str, Lowering] = {
+    "Concat": _concatenation,
+    "Split": _split,
+    **dict.fromkeys(("ReduceMean", "ReduceMax"), _reduction),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Relu", "LeakyRelu", "Sigmoid"), _elementwise),
+}
+"""These only run as kernels if a kernel made one of their inputs."""
+
+
+def _fused(shapes: Shapes, node: ir.Node, before: Layer) -> bool:
+    """Make `node` the end of the layer that makes its input, if it can be."""
+    x = before.output
+    if len(x.uses()) > 1 or x.is_graph_output():
+        return False
+    if node.op_type == "DepthToSpace" and attribute(node, "mode") == "CRD":
+        if before.settings.get("shuffle") != 1:
+            return False
+        if any(isinstance(operand, ir.Value) for _, operand in before.then):
+            return False
+        before.settings["shuffle"] = attribute(node, "blocksize")
+    elif step := elementwise(shapes, node, x):
+        before.then.append(step)
+    else:
+        return False
+    before.output = node.outputs[0]
+    return True
+
+
+def choose_layers(graph: ir.Graph, shapes: Shapes) -> list[Layer | ir.Node]:
+    """The graph's work in an order that can run. Nodes that no kernel does stay as they are."""
+    work: list[Layer | ir.Node] = []
+    makers: dict[ir.Value, Layer] = {}
+    for node in graph:
+        made = sorted((makers[x] for x in operands(node) if x in makers), key=work.index)
+        layers = []
+        if extended := next((m for m in reversed(made) if _fused(shapes, node, m)), None):
+            work.remove(extended)
+            layers = [extended]
+        elif shapes.is_image(node.outputs[0]):
+            lowering = (WORTH_PACKING | ONCE_PACKED if made else WORTH_PACKING).get(node.op_type)
+            layers = lowering(shapes, node) if lowering else []
+        makers |= {layer.output: layer for layer in layers}
+        work += layers or [node]
+    return work

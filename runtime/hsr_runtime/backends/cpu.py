@@ -1,0 +1,52 @@
+"""The CPU backend: a bundle's programs on our own kernels."""
+
+from pathlib import Path
+
+from hsr_runtime.backends.base import Backend, BackendOptions, usable_cores
+from hsr_runtime.backends.graphs import GraphBackend, Runner
+from hsr_runtime.bundle import Bundle
+from hsr_runtime.errors import BackendError, needs_extra
+
+with needs_extra("cpu", "the cpu backend"):
+    from hsr_runtime.kernels.buffers import Buffers
+    from hsr_runtime.kernels.executable import Executable
+    from hsr_runtime.kernels.finish import FinishRunner
+    from hsr_runtime.kernels.team import Team
+
+THREADS_PER_TILE = 4
+"""Threads wait for each other after every layer, so on a large machine tiles run side by side."""
+MOST_LANES = 16
+"""Each lane holds a tile's activations, so this bounds the memory."""
+
+
+class CpuBackend(GraphBackend):
+    name = "cpu"
+
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        if options.precision == "fp16":
+            raise BackendError("the cpu backend has no fp16 arithmetic: use fp32, int8 or a GPU")
+        # int8 is only used when asked for: without VNNI it is slower than fp32.
+        super().__init__(bundle, options.precision or "fp32")
+        self.threads = options.threads or usable_cores()
+        self.lanes = min(-(-self.threads // THREADS_PER_TILE), MOST_LANES)
+        self._team, self._buffers = Team(self.threads), Buffers()
+
+    def load(self, role: str) -> tuple[Runner, str]:
+        if role == "finish":
+            return FinishRunner(self.spec.scale), "fp32"
+        name, precision = self.bundle.find_graph(role, self.precision, for_cpu=True)
+        threads = self.threads if role == "survey" else -(-self.threads // self.lanes)
+        program = self.bundle.read(name)
+        return Executable(program, threads, self._team, self._buffers), precision
+
+    @property
+    def description(self) -> str:
+        return f"cpu ({self.precision}, {self.threads} threads)"
+
+    def close(self) -> None:
+        super().close()
+        self._team, self._buffers = Team(self.threads), Buffers()
+
+
+def open_backend(model: Path, options: BackendOptions) -> Backend:
+    return CpuBackend(Bundle(model), options)

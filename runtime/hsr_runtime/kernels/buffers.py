@@ -1,0 +1,41 @@
+"""Memory for images. It is used again, as fresh pages cost more than most layers do."""
+
+import threading
+
+import numpy as np
+
+from hsr_runtime.arrays import Floats
+from hsr_runtime.kernels.layer import LINE
+
+
+def aligned(floats: int) -> Floats:
+    """Uninitialised floats that start on a cache line."""
+    block = np.empty(floats + LINE, np.float32)
+    start = -block.ctypes.data // block.itemsize % LINE
+    return block[start : start + floats]
+
+
+class Buffers:
+    """Holds at most about twice the largest amount that was in use at once."""
+
+    def __init__(self) -> None:
+        self._spare: list[Floats] = []
+        self._lock = threading.Lock()
+
+    def take(self, floats: int) -> Floats:
+        """At least this many floats, whose values mean nothing."""
+        with self._lock:
+            fits = [
+                (b.size, i) for i, b in enumerate(self._spare) if floats <= b.size <= 3 * floats
+            ]
+            if fits:
+                return self._spare.pop(min(fits)[1])
+            # What has lain unused longest makes way for the new one.
+            freed = 0
+            while self._spare and freed < floats and self._spare[0].size < floats:
+                freed += self._spare.pop(0).size
+        return aligned(floats)
+
+    def give_back(self, buffer: Floats) -> None:
+        with self._lock:
+            self._spare.append(buffer)

@@ -1,0 +1,215 @@
+"""Convolutions that keep an image's size and pad it with zeros."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from hsr_runtime.arrays import Array, Floats
+from hsr_runtime.kernels.code import Code, Index, Int, Pointer, Vector
+from hsr_runtime.kernels.layer import BLOCK, Emit, Form, Layer, Size, padded_to
+from hsr_runtime.kernels.products import BandProduct, ChannelProduct, Points
+from hsr_runtime.kernels.winograd import Transforms, at_points, transforms
+
+PATCH = 8
+"""The side of the square of pixels from which a cell of results is made."""
+
+
+@dataclass(frozen=True)
+class PixelConv(Layer):
+    """Over the channels and bands of one pixel. Kernels are (1 or batch, taps, inputs, outputs)."""
+
+    channels: int
+    band_taps: int
+    band_dilation: int
+
+    most_band_points: ClassVar[int] = 10
+
+    @property
+    def output(self) -> Form:
+        return self.sources[0]._replace(channels=self.channels)
+
+    @property
+    def _sums(self) -> Form:
+        """What the products make of each pixel."""
+        return self.output
+
+    @cached_property
+    def _product(self) -> ChannelProduct | BandProduct:
+        source = self.sources[0]
+        if self.band_taps == 1:
+            return ChannelProduct(self.registers, self.lanes(self._sums), source, self._sums)
+        geometry = self.band_taps, self.band_dilation, self.most_band_points, BLOCK
+        lanes = self.lanes(source, self._sums)
+        return BandProduct(self.registers, lanes, source, self._sums, *geometry)
+
+    @property
+    def scratch(self) -> int:
+        return self._product.scratch
+
+    @property
+    def table_floats(self) -> tuple[int, ...]:
+        return self._product.weight_floats, self._sums.padded
+
+    def tables(self, *parameters: Floats) -> Sequence[Array]:
+        kernel, bias = parameters
+        return self._product.weights(kernel), padded_to(bias, self._sums.padded)
+
+    def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
+        x, weights, bias = operands
+
+        def biased(pixel: Index, band: Index, channel: Index, value: Vector) -> None:
+            emit(pixel, band, channel, value + (bias + channel).load(value.lanes))
+
+        self._product.write(code, x, code.count, weights, code.scratch, biased)
+
+
+@dataclass(frozen=True)
+class Conv(PixelConv):
+    """Over neighbouring pixels too, by Winograd's method. Its unit is a square cell of results.
+
+    Kernels are (1, rows, columns, band taps, inputs, outputs). A pixel shuffle costs nothing, as
+    it only changes where results go.
+    """
+
+    taps: int
+    shuffle: int
+
+    by_pixel: ClassVar[bool] = False
+    most_band_points: ClassVar[int] = 6
+    """Rounding errors multiply over the axes, so with three the runs of bands are shorter."""
+
+    @property
+    def output(self) -> Form:
+        return self.sources[0]._replace(channels=self.channels // self.shuffle**2)
+
+    @property
+    def _sums(self) -> Form:
+        return self.output._replace(channels=self.shuffle**2 * self.output.padded)
+
+    @property
+    def _axis(self) -> Transforms:
+        return transforms(PATCH + 1 - self.taps, self.taps)
+
+    def output_size(self, *sources: Size) -> Size:
+        ((height, width),) = sources
+        return height * self.shuffle, width * self.shuffle
+
+    def units(self, source: Size, output: Size) -> int:
+        return math.prod(-(-length // len(self._axis.output)) for length in source)
+
+    @property
+    def most_units(self) -> int:
+        if self._sums.bands > 1:
+            return BLOCK
+        return BLOCK * (8 if self.sources[0].channels > 64 else 4)
+
+    @property
+    def _stride(self) -> int:
+        return Points.stride_for(self.most_units, self.sources[0], self._sums)
+
+    @property
+    def scratch(self) -> int:
+        return (PATCH**2 + 1) * self._stride + self._product.scratch
+
+    @property
+    def table_floats(self) -> tuple[int, ...]:
+        return PATCH**2 * self._product.weight_floats, self._sums.padded
+
+    def tables(self, *parameters: Floats) -> Sequence[Array]:
+        kernel, bias = map(self._by_subpixel, parameters)
+        spread, product = np.kron(self._axis.kernel, self._axis.kernel), self._product
+        return at_points(spread, product.weights(kernel), product.weight_floats)[None], bias
+
+    def _by_subpixel(self, values: Array) -> Array:
+        outer = values.shape[:-1]
+        subpixels = values.reshape(*outer, self.output.channels, -1).swapaxes(-1, -2)
+        return padded_to(subpixels, self.output.padded).reshape(*outer, -1)
+
+    def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
+        x, weights, bias = operands
+        size, side = (code.sizes.int_at(0), code.sizes.int_at(1)), len(self._axis.output)
+        points, across = Points(code.scratch, self._stride), (size[1] + (side - 1)) // side
+
+        def corner(cell: Int) -> tuple[Int, Int]:
+            return (code.first + cell) // across * side, (code.first + cell) % across * side
+
+        with code.loop(code.count) as cell:
+            self._to_points(code, x, size, corner(cell), points, cell)
+        points.multiply(code, self._product, PATCH**2, code.count, weights)
+        with code.loop(code.count) as cell:
+            self._from_points(code, bias, size, corner(cell), points, cell, emit)
+
+    def _to_points(
+        self,
+        code: Code,
+        x: Pointer,
+        size: tuple[Int, Int],
+        corner: tuple[Int, Int],
+        points: Points,
+        cell: Int,
+    ) -> None:
+        form, axis, (height, width) = self.sources[0], self._axis, size
+        lanes, zeros = self.lanes(form), code.zeros(form.padded)
+        top, left = (start - self.taps // 2 for start in corner)
+        following = form.padded if form.bands > 1 else len(axis.output) * form.floats
+        with code.loop(form.bands) as band:
+            home = form.place(cell, band)
+            with code.loop(PATCH) as row:
+                first = x + form.place((top + row) * width + left, band)
+                is_inside = (top + row).indexes(height)
+                pixels = [
+                    (is_inside & (left + i).indexes(width)).either(first + i * form.floats, zeros)
+                    for i in range(PATCH)
+                ]
+                target = points.inputs(row * PATCH) + home
+                with code.loop(form.padded, lanes) as channel:
+                    for i in range(PATCH):
+                        (first + channel + (i * form.floats + following)).prefetch()
+                    samples = [(pixel + channel).load(lanes) for pixel in pixels]
+                    for i, value in enumerate(axis.of_samples(samples)):
+                        (target + channel + i * points.stride).store(value)
+            with code.loop(PATCH) as column, code.loop(form.padded, lanes) as channel:
+                first = points.inputs(column) + (home + channel)
+                places = [first + i * PATCH * points.stride for i in range(PATCH)]
+                values = axis.of_samples([place.load(lanes) for place in places])
+                for place, value in zip(places, values, strict=True):
+                    place.store(value)
+
+    def _from_points(
+        self,
+        code: Code,
+        bias: Pointer,
+        size: tuple[Int, Int],
+        corner: tuple[Int, Int],
+        points: Points,
+        cell: Int,
+        emit: Emit,
+    ) -> None:
+        form, axis, (height, width), (top, left) = self._sums, self._axis, size, corner
+        lanes, shuffle, padded = self.lanes(self.output), self.shuffle, self.output.padded
+        with code.loop(form.bands) as band:
+            home = form.place(cell, band)
+            with code.loop(PATCH) as column, code.loop(form.padded, lanes) as channel:
+                first = points.products(column) + (home + channel)
+                places = [first + i * PATCH * points.stride for i in range(PATCH)]
+                values = axis.to_outputs([place.load(lanes) for place in places])
+                for place, value in zip(places, values, strict=False):
+                    place.store(value)
+            with (
+                code.loop((height - top).at_most(len(axis.output))) as row,
+                code.loop(shuffle) as down,
+                code.loop(shuffle) as right,
+            ):
+                pixel = (((top + row) * shuffle + down) * width + left) * shuffle + right
+                subpixel = (down * shuffle + right) * padded
+                with code.loop(padded, lanes) as channel:
+                    first = points.products(row * PATCH) + (home + subpixel + channel)
+                    sums = [(first + i * points.stride).load(lanes) for i in range(PATCH)]
+                    offset = (bias + subpixel + channel).load(lanes)
+                    for i, value in enumerate(axis.to_outputs(sums)):
+                        with code.when(left + i < width):
+                            emit(pixel + i * shuffle, band, channel, value + offset)

@@ -1,0 +1,104 @@
+"""The finish graph as one kernel, which writes each value of the result once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from hsr_runtime.arrays import Floats
+from hsr_runtime.kernels.buffers import aligned
+from hsr_runtime.kernels.code import Code, Int, Pointer, Variable, Vector
+from hsr_runtime.kernels.compiler import Kernel, compiled, host_registers
+from hsr_runtime.kernels.winograd import weighted_sum
+from hsr_runtime.resample import BICUBIC_REACH, enlarging_taps
+
+SPAN = 2 * BICUBIC_REACH + 1
+
+
+def _interleaved(vectors: list[Vector]) -> list[Vector]:
+    """The first lane of each vector, then the second of each, and so on."""
+    lanes, half = vectors[0].lanes, len(vectors) // 2
+    zipped = [lane + offset for lane in range(lanes) for offset in (0, lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [
+            a.shuffled(part, b) for a, b in pairs for part in (zipped[:lanes], zipped[lanes:])
+        ]
+    return vectors
+
+
+@dataclass(frozen=True)
+class Finish(Kernel):
+    """Its units are bands. It takes `lanes` input pixels at a time, so no row may be shorter."""
+
+    scale: int
+    lanes: int
+
+    def write(self, code: Code) -> None:
+        raw, detail, mix, taps, result = (code.operands.pointer_at(i) for i in range(5))
+        height, width, keys, *strides = (code.sizes.int_at(i) for i in range(7))
+        raw_band, raw_row, detail_key, detail_row = strides
+        scale, lanes = self.scale, self.lanes
+        offsets = range(0, scale * lanes, lanes)
+        with code.loop(height * scale) as row, code.loop(width, lanes) as start:
+            column = start.at_most(width - lanes)
+            # Every band reads this detail, whose planes would fight over the same cache sets.
+            with code.loop(keys) as key:
+                line = detail + (key * detail_key + row * detail_row + column * scale)
+                for at in offsets:
+                    (code.scratch + key * (scale * lanes) + at).store((line + at).load(lanes))
+            with code.loop(code.count) as band:
+                corner = raw + (band * raw_band + row // scale * raw_row + column)
+                bicubic, floor = self._enlarged(corner, raw_row, taps + row % scale * SPAN)
+                sums = [Variable(vector) for vector in bicubic]
+                with code.loop(keys) as key:
+                    share = (mix + (band * keys + key)).broadcast(lanes)
+                    line = code.scratch + key * (scale * lanes)
+                    for at, total in zip(offsets, sums, strict=True):
+                        total.set(total.get() + (line + at).load(lanes) * share)
+                line = result + ((band * height * scale + row) * width + column) * scale
+                for at, total in zip(offsets, sums, strict=True):
+                    spread = floor.shuffled([(at + lane) // scale for lane in range(lanes)])
+                    (line + at).store(total.get().at_least(spread))
+
+    def _enlarged(self, corner: Pointer, stride: Int, taps: Pointer) -> tuple[list[Vector], Vector]:
+        """One row of the bicubic image, and the floor of each input pixel."""
+        down = [(taps + i).broadcast(self.lanes) for i in range(SPAN)]
+        window = [
+            [(corner + i * stride + j).load(self.lanes) for i in range(SPAN)] for j in range(SPAN)
+        ]
+        columns = [reduce(Vector.__add__, map(Vector.__mul__, column, down)) for column in window]
+        across = enlarging_taps(self.scale)
+        subpixels = [weighted_sum(zip(weights, columns, strict=True)) for weights in across]
+        darkest = reduce(Vector.at_most, (v for column in window[1:-1] for v in column[1:-1]))
+        return _interleaved(subpixels), (darkest * 0.5).at_most(darkest * 1.5)
+
+
+def _with_whole_rows(planes: Floats) -> Floats:
+    usable = planes.dtype == np.float32 and planes.flags.aligned
+    return planes if usable and planes.strides[2] == 4 else planes.astype(np.float32, order="C")
+
+
+class FinishRunner:
+    def __init__(self, scale: int) -> None:
+        self._scale, self._taps = scale, enlarging_taps(scale).astype(np.float32)
+
+    def __call__(self, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+        raw, detail = _with_whole_rows(inputs["raw"]), _with_whole_rows(inputs["detail"])
+        mix, scale = np.ascontiguousarray(inputs["mix"], np.float32), self._scale
+        bands, height, width = np.subtract(raw.shape, (0, SPAN - 1, SPAN - 1)).tolist()
+        shape = bands, scale * height, scale * width
+        if (
+            detail.shape[1:] != shape[1:]
+            or mix.shape != (bands, len(detail))
+            or not detail.size * bands
+        ):
+            raise ValueError(f"cannot finish {raw.shape} with {detail.shape} and {mix.shape}")
+        lanes = host_registers().lanes
+        kernel = compiled(Finish(scale, lanes if width >= lanes else 1))
+        result, scratch = np.empty(shape, np.float32), aligned(len(detail) * scale * lanes)
+        strides = (stride // 4 for stride in (*raw.strides[:2], *detail.strides[:2]))
+        sizes = height, width, len(detail), *strides
+        kernel.on_arrays([raw, detail, mix, self._taps, result, scratch], sizes, bands)
+        return {"upscaled": result}

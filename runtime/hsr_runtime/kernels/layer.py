@@ -1,0 +1,164 @@
+"""What all layers share: how an image lies in memory, and the elementwise steps that end a layer.
+
+An image is (batch, pixels, bands, channels), with the channels rounded up to a whole vector and the
+pixels to a whole block. What fills the spare places never reaches a real one.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from hsr_runtime.arrays import Array, Floats
+from hsr_runtime.kernels.code import Code, Index, Pointer, Vector
+from hsr_runtime.kernels.compiler import Kernel, Registers
+from hsr_runtime.windows import round_up
+
+NARROWEST = 8
+"""Lanes in the narrowest vector."""
+BLOCK = 6
+"""Pixels whose sums are in registers at once."""
+LINE = 16
+"""Floats in a cache line."""
+
+Size = tuple[int, int]
+Emit = Callable[[Index, Index, Index, Vector], None]
+"""Takes a pixel, a band, a first channel, and the result there."""
+
+
+class Form(NamedTuple):
+    """What each pixel of an image holds."""
+
+    channels: int
+    bands: int = 1
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.channels, NARROWEST)
+
+    @property
+    def floats(self) -> int:
+        return self.bands * self.padded
+
+    def place(self, pixel: Index, band: Index, channel: Index = 0) -> Index:
+        return pixel * self.floats + (band * self.padded if self.bands > 1 else 0) + channel
+
+
+class Then(NamedTuple):
+    """An elementwise step. Its operand is a number, another image, or a gate for each channel."""
+
+    op: str
+    number: float | None = None
+    image: Form | None = None
+    gate: bool = False
+
+
+def sigmoid(x: Vector) -> Vector:
+    exponent = (x * -math.log2(math.e)).at_least(-120).at_most(120)
+    # Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
+    magic = 1.5 * 2**23 + 127
+    rounded = exponent + magic
+    fraction = exponent - (rounded - magic)
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(7)]
+    power = fraction * taylor[-1] + taylor[-2]
+    for coefficient in reversed(taylor[:-2]):
+        power = power * fraction + coefficient
+    return 1 / (power * rounded.bits_shifted_left(23) + 1)
+
+
+BINARY: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "Add": lambda x, other: x + other,
+    "Sub": lambda x, other: x - other,
+    "SubFrom": lambda x, other: other - x,
+    "Mul": lambda x, other: x * other,
+    "LeakyRelu": lambda x, slope: x.at_least(x * slope),
+}
+UNARY: dict[str, Callable[[Vector], Vector]] = {"Relu": lambda x: x.at_least(0), "Sigmoid": sigmoid}
+
+
+def padded_to(array: Array, length: int, axis: int = -1) -> Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = 0, length - array.shape[axis]
+    return np.pad(array, widths)
+
+
+@dataclass(frozen=True)
+class Layer(Kernel):
+    """Its operands are its sources, its tables, those of its `then` steps, and its output.
+
+    Its sizes are the height and width of its first source, and those of its output. A layer that
+    works pixel by pixel is given operands that start at its first pixel.
+    """
+
+    registers: Registers
+    sources: tuple[Form, ...]
+    then: tuple[Then, ...]
+
+    by_pixel: ClassVar[bool] = True
+
+    @property
+    def output(self) -> Form:
+        return self.sources[0]
+
+    @property
+    def scratch(self) -> int:
+        """Floats of working memory for each thread."""
+        return 0
+
+    def output_size(self, *sources: Size) -> Size:
+        (size,) = set(sources)
+        return size
+
+    def units(self, source: Size, output: Size) -> int:
+        """How many units of work one image is."""
+        return round_up(math.prod(output), BLOCK)
+
+    @property
+    def most_units(self) -> int:
+        """As many units as one call should do, for the cache's sake."""
+        widest = max(form.floats for form in (*self.sources, self.output))
+        return min(max(24576 // widest // BLOCK, 1) * BLOCK, 96 * BLOCK)
+
+    @property
+    def table_floats(self) -> tuple[int, ...]:
+        return ()
+
+    def tables(self, *parameters: Floats) -> Sequence[Array]:
+        """Its weights as the kernel reads them, each with a first axis of 1 or of the batch."""
+        return parameters
+
+    def lanes(self, *forms: Form) -> int:
+        wide = self.registers.lanes
+        return wide if all(form.padded % wide == 0 for form in forms) else NARROWEST
+
+    @abstractmethod
+    def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
+        """Write the loops that `emit` every result. `operands` are the sources and tables."""
+
+    def write(self, code: Code) -> None:
+        own = len(self.sources) + len(self.table_floats)
+        count = own + sum(bool(step.image or step.gate) for step in self.then) + 1
+        *operands, target = (code.operands.pointer_at(index) for index in range(count))
+
+        def emit(pixel: Index, band: Index, channel: Index, x: Vector) -> None:
+            others = iter(operands[own:])
+            for op, number, image, gate in self.then:
+                if op in UNARY:
+                    x = UNARY[op](x)
+                    continue
+                if number is not None:
+                    other = code.vector([number] * x.lanes)
+                elif image is None:
+                    assert gate
+                    other = (next(others) + channel).load(x.lanes)
+                elif image.channels == 1:
+                    other = (next(others) + image.place(pixel, band)).broadcast(x.lanes)
+                else:
+                    other = (next(others) + image.place(pixel, band, channel)).load(x.lanes)
+                x = BINARY[op](x, other)
+            (target + self.output.place(pixel, band, channel)).store(x)
+
+        self.compute(code, operands[:own], emit)
