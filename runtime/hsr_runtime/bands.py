@@ -19,6 +19,23 @@ RIDGE = 0.03
 """As a share of the Gram matrix's mean diagonal."""
 SAME_UNITS = 1 / 200, 30
 """How much darker or brighter than a training set a scene in its units can be."""
+SMALL_PRODUCT = 1 << 18
+"""Multiplications that BLAS does on one thread. Its others would round differently, and then spin
+on the cores that the network needs."""
+
+
+def _pieces(pixels: Floats, rows: int, columns: int) -> list[Floats]:
+    """Views (pieces, channels, length) that cover `pixels`, for a matrix of that size."""
+    length = max(16, SMALL_PRODUCT // (rows * columns))
+    whole, rest = np.split(pixels, [pixels.shape[1] // length * length], axis=1)
+    return [whole.reshape(len(pixels), -1, length).swapaxes(0, 1), rest[None]]
+
+
+def _times(matrix: Floats, pixels: Floats) -> Floats:
+    result = np.empty((len(matrix), pixels.shape[1]), np.float32)
+    for source, target in zip(*(_pieces(x, *matrix.shape) for x in (pixels, result)), strict=True):
+        np.matmul(matrix, source, out=target)
+    return result
 
 
 @dataclass(frozen=True)
@@ -43,7 +60,7 @@ class BandMap:
             limit, value = centred.flat[beyond] - middle, pixels.flat[beyond] - middle
             centred.flat[beyond] = middle + limit * (limit / value)
         centred -= self.mean[:, None]
-        return (self.to_keys @ centred).reshape(-1, *filled.shape[1:])
+        return _times(self.to_keys, centred).reshape(-1, *filled.shape[1:])
 
 
 def key_weights(
@@ -77,7 +94,9 @@ def _fit_detail(patches: Floats, ordinary: Mask, stats: BandStatistics, weights:
         clipped = np.clip(patches[band], float(stats.low[band]), float(stats.high[band]))
         normal = (clipped - mean) / deviation
         fine[band] = (normal - sum_3x3(normal) / neighbours)[usable]
-    cross = (fine @ (weights.astype(np.float32) @ fine).T).astype(np.float64)
+    both = (_pieces(x, *weights.shape) for x in (fine, _times(weights.astype(np.float32), fine)))
+    products = (bands @ keys.swapaxes(1, 2) for bands, keys in zip(*both, strict=True))
+    cross = np.concatenate(list(products)).sum(axis=0, dtype=np.float64)
     gram = weights @ cross
     # Where the sample says nothing, as for a rare spectrum, a band follows its own key.
     own_key = np.linalg.pinv(weights)

@@ -14,6 +14,10 @@ from hsr_runtime.kernels.winograd import weighted_sum
 from hsr_runtime.resample import BICUBIC_REACH, enlarging_taps
 
 SPAN = 2 * BICUBIC_REACH + 1
+AHEAD = 2
+"""Steps along a row by which the detail is fetched early."""
+TOGETHER = 2
+"""Bands whose sums are in registers at once."""
 
 
 def _interleaved(vectors: list[Vector]) -> list[Vector]:
@@ -33,34 +37,40 @@ class Finish(Kernel):
     """Its units are bands. It takes `lanes` input pixels at a time, so no row may be shorter."""
 
     scale: int
+    keys: int
     lanes: int
 
     def write(self, code: Code) -> None:
         raw, detail, mix, taps, result = (code.operands.pointer_at(i) for i in range(5))
-        height, width, keys, *strides = (code.sizes.int_at(i) for i in range(7))
+        height, width, *strides = (code.sizes.int_at(i) for i in range(6))
         raw_band, raw_row, detail_key, detail_row = strides
-        scale, lanes = self.scale, self.lanes
-        offsets = range(0, scale * lanes, lanes)
+        scale, keys, lanes = self.scale, self.keys, self.lanes
+        span = scale * lanes
+        offsets = range(0, span, lanes)
         with code.loop(height * scale) as row, code.loop(width, lanes) as start:
             column = start.at_most(width - lanes)
             # Every band reads this detail, whose planes would fight over the same cache sets.
             with code.loop(keys) as key:
                 line = detail + (key * detail_key + row * detail_row + column * scale)
                 for at in offsets:
-                    (code.scratch + key * (scale * lanes) + at).store((line + at).load(lanes))
-            with code.loop(code.count) as band:
-                corner = raw + (band * raw_band + row // scale * raw_row + column)
-                bicubic, floor = self._enlarged(corner, raw_row, taps + row % scale * SPAN)
-                sums = [Variable(vector) for vector in bicubic]
+                    (line + (at + AHEAD * span)).prefetch()
+                    (code.scratch + key * span + at).store((line + at).load(lanes))
+            with code.loop(code.count, TOGETHER) as first:
+                bands = [(first + i).at_most(code.count - 1) for i in range(TOGETHER)]
+                sums = [[Variable(code.vector([0] * lanes)) for _ in offsets] for _ in bands]
                 with code.loop(keys) as key:
-                    share = (mix + (band * keys + key)).broadcast(lanes)
-                    line = code.scratch + key * (scale * lanes)
-                    for at, total in zip(offsets, sums, strict=True):
-                        total.set(total.get() + (line + at).load(lanes) * share)
-                line = result + ((band * height * scale + row) * width + column) * scale
-                for at, total in zip(offsets, sums, strict=True):
-                    spread = floor.shuffled([(at + lane) // scale for lane in range(lanes)])
-                    (line + at).store(total.get().at_least(spread))
+                    shares = [(mix + (band * keys + key)).broadcast(lanes) for band in bands]
+                    for i, at in enumerate(offsets):
+                        values = (code.scratch + key * span + at).load(lanes)
+                        for share, totals in zip(shares, sums, strict=True):
+                            totals[i].set(totals[i].get() + values * share)
+                for band, totals in zip(bands, sums, strict=True):
+                    corner = raw + (band * raw_band + row // scale * raw_row + column)
+                    bicubic, floor = self._enlarged(corner, raw_row, taps + row % scale * SPAN)
+                    line = result + ((band * height * scale + row) * width + column) * scale
+                    for at, total, smooth in zip(offsets, totals, bicubic, strict=True):
+                        spread = floor.shuffled([(at + lane) // scale for lane in range(lanes)])
+                        (line + at).store((smooth + total.get()).at_least(spread))
 
     def _enlarged(self, corner: Pointer, stride: Int, taps: Pointer) -> tuple[list[Vector], Vector]:
         """One row of the bicubic image, and the floor of each input pixel."""
@@ -96,9 +106,9 @@ class FinishRunner:
         ):
             raise ValueError(f"cannot finish {raw.shape} with {detail.shape} and {mix.shape}")
         lanes = host_registers().lanes
-        kernel = compiled(Finish(scale, lanes if width >= lanes else 1))
+        kernel = compiled(Finish(scale, len(detail), lanes if width >= lanes else 1))
         result, scratch = np.empty(shape, np.float32), aligned(len(detail) * scale * lanes)
         strides = (stride // 4 for stride in (*raw.strides[:2], *detail.strides[:2]))
-        sizes = height, width, len(detail), *strides
+        sizes = height, width, *strides
         kernel.on_arrays([raw, detail, mix, self._taps, result, scratch], sizes, bands)
         return {"upscaled": result}
