@@ -16,7 +16,7 @@ def aligned(floats: int) -> Floats:
 
 
 class Buffers:
-    """Holds at most about twice the largest amount that was in use at once."""
+    """May be shared between threads and programs."""
 
     def __init__(self) -> None:
         self._spare: list[Floats] = []
@@ -30,10 +30,14 @@ class Buffers:
             ]
             if fits:
                 return self._spare.pop(min(fits)[1])
-            # What has lain unused longest makes way for the new one.
-            freed = 0
-            while self._spare and freed < floats and self._spare[0].size < floats:
-                freed += self._spare.pop(0).size
+            # Smaller ones make way, the longest unused first, or growing tiles would pile them up.
+            freed, kept = 0, []
+            for buffer in self._spare:
+                if freed < floats and buffer.size < floats:
+                    freed += buffer.size
+                else:
+                    kept.append(buffer)
+            self._spare = kept
         return aligned(floats)
 
     def give_back(self, buffer: Floats) -> None:

@@ -158,7 +158,7 @@ class Pointer:
         """Start to bring this line into the cache. Any address is safe."""
         kind = ir.FunctionType(ir.VoidType(), [POINTER, WORD, WORD, WORD])
         function = self.code.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        self.code.builder.call(function, [self.value, WORD(0), WORD(2), WORD(1)])
+        self.code.builder.call(function, [self.value, WORD(0), WORD(3), WORD(1)])
 
 
 class Variable:
@@ -214,6 +214,9 @@ class Code:
     @contextmanager
     def loop(self, stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Int]:
         """As `for i in range(start, stop, step)`, but the body must run at least once."""
+        if isinstance(end := start + step, int) and isinstance(stop, int) and end >= stop:
+            yield self.int(start)
+            return
         counter, body = Variable(self.int(start)), self.builder.append_basic_block()
         self.builder.branch(body)
         self.builder.position_at_end(body)

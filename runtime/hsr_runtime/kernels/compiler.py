@@ -5,6 +5,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 
 from hsr_runtime.arrays import Array
 from hsr_runtime.cache import CacheEntry
+from hsr_runtime.errors import BackendError
 from hsr_runtime.kernels.code import Code
 from hsr_runtime.storage import digest
 
@@ -40,7 +42,8 @@ class Compiled(NamedTuple):
         """Do `count` units on this thread. The last array is also the scratch."""
         addresses = [array.ctypes.data for array in arrays]
         table = np.array([*addresses, *sizes], np.int64)
-        self.call(table.ctypes.data, table[len(arrays) :].ctypes.data, 0, count, addresses[-1])
+        if count:
+            self.call(table.ctypes.data, table[len(arrays) :].ctypes.data, 0, count, addresses[-1])
 
 
 class Registers(NamedTuple):
@@ -51,11 +54,10 @@ class Registers(NamedTuple):
 
 @cache
 def _processor() -> tuple[str, str, str]:
-    return (
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    )
+    features = ""
+    with suppress(RuntimeError):  # On some Arm systems LLVM knows only the processor's name.
+        features = llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
 @cache
@@ -68,7 +70,13 @@ class _Linker:
     """Holds all the process's kernels, which are small and are never unloaded."""
 
     def __init__(self) -> None:
-        llvm.check_jit_execution()
+        try:
+            llvm.check_jit_execution()
+        except OSError as error:
+            raise BackendError(
+                "the cpu backend compiles its kernels, and this system forbids executable memory "
+                f"({error.strerror}): allow it for Python, or use another backend"
+            ) from error
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
@@ -92,7 +100,7 @@ class _Linker:
 def _target_machine() -> Any:
     triple, name, features = _processor()
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(name, features, opt=2, codemodel="jitdefault", jit=True)
+    return target.create_target_machine(name, features, opt=1, codemodel="jitdefault", jit=True)
 
 
 def _machine_code(kernel: Kernel, name: str) -> bytes:
@@ -101,10 +109,9 @@ def _machine_code(kernel: Kernel, name: str) -> bytes:
     machine, module = _target_machine(), llvm.parse_assembly(code.finished())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The kernels are already blocked and vectorised: the usual pipeline only takes longer.
+    # The kernels are already blocked and vectorised: other passes only add to the wait.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(module))
 

@@ -1,39 +1,56 @@
-"""A program made ready to run: its weights laid out, its kernels compiled, its stages formed.
+"""A program made ready to run: its layers joined into stages, and each value freed when spent."""
 
-Every size that a kernel relies on is worked out or checked here, never taken from the file.
-"""
-
-import math
-from collections.abc import Callable, Mapping, Sequence
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import numpy as np
-
-from hsr_runtime.arrays import Array, Floats
-from hsr_runtime.backends.onnx_cpu import cpu_runner
+from hsr_runtime.arrays import Floats
+from hsr_runtime.errors import BackendError, ModelError
+from hsr_runtime.kernels.actions import Action, Actions
 from hsr_runtime.kernels.buffers import Buffers
-from hsr_runtime.kernels.compiler import Registers, compiled, host_registers
-from hsr_runtime.kernels.convolutions import Conv, PixelConv
-from hsr_runtime.kernels.geometry import Double, Halve, Transposition
-from hsr_runtime.kernels.layer import Form, Layer, Then, padded_to
-from hsr_runtime.kernels.pixelwise import ChannelMax, Channels, MixBands
-from hsr_runtime.kernels.stages import Bound, Image, Run, Stage, as_table, transpose
+from hsr_runtime.kernels.compiler import Registers, host_registers
+from hsr_runtime.kernels.stages import Image, Run, Stage
 from hsr_runtime.kernels.team import Team
 from hsr_runtime.program import Program, Step
 
-LAYERS: dict[str, Callable[..., Layer]] = {
-    kind.__name__: kind for kind in (Conv, PixelConv, Channels, ChannelMax, MixBands, Halve, Double)
-}
-Action = Callable[[Run], None]
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+@dataclass
+class _Turn:
+    action: Action
+    steps: list[Step]
+    spent: set[str] = field(default_factory=set)
+    """The values that nothing later reads."""
+
+    def takes(self, action: Action, step: Step) -> bool:
+        """Join a layer to this stage, if both go pixel by pixel over one grid."""
+        if not (isinstance(self.action, Stage) and isinstance(action, Stage)):
+            return False
+        if joins := self.action.by_pixel and action.by_pixel and self.steps[0].grid == step.grid:
+            self.action.layers += action.layers
+            self.steps.append(step)
+        return joins
+
+
+def _turns(program: Program, actions: Actions) -> list[_Turn]:
+    turns: list[_Turn] = []
+    for step in program.steps:
+        action = actions.of(step)
+        if not (turns and turns[-1].takes(action, step)):
+            turns.append(_Turn(action, [step]))
+    later = set(program.outputs)
+    for turn in reversed(turns):
+        if isinstance(turn.action, Stage):
+            turn.action.keep_local(later)
+        turn.spent = {name for step in turn.steps for name in (*step.reads, *step.outputs)} - later
+        later |= turn.spent
+    return turns
 
 
 class Executable:
-    """May be called from several threads at once."""
+    """May be called from several threads at once. Its results do not depend on `threads`."""
 
     def __init__(
         self,
@@ -43,156 +60,25 @@ class Executable:
         buffers: Buffers | None = None,
         registers: Registers | None = None,
     ) -> None:
-        program = Program.from_bytes(data)
         team, buffers = team or Team(threads), buffers or Buffers()
-        self._outputs, self._constants = program.outputs, program.constants
         self._new_run = partial(Run, team=team, threads=threads, buffers=buffers)
-        self._threads, self._registers = threads, registers or host_registers()
-        self._forms: dict[str, Form] = {}
-        self._actions: list[Action] = []
-        touched: list[set[str]] = []
-        grid = None
-        for step in program.steps:
-            last = self._actions[-1] if self._actions else None
-            action = self._action(step)
-            joins = isinstance(action, Stage) and action.layers[0].layer.by_pixel
-            if (
-                isinstance(last, Stage)
-                and isinstance(action, Stage)
-                and joins
-                and grid == step.grid
-            ):
-                last.layers += action.layers
-            else:
-                self._actions.append(action)
-                touched.append(set())
-            touched[-1] |= {*step.reads, *step.outputs}
-            grid = step.grid if joins else None
-
-        self._spent: list[set[str]] = []
-        later = set(program.outputs)
-        for action, names in zip(self._actions[::-1], touched[::-1], strict=True):
-            if isinstance(action, Stage):
-                action.keep_local(later)
-            self._spent.insert(0, names - later)
-            later |= names
+        try:
+            program = Program.from_bytes(data)
+            actions = Actions(program.constants, threads, registers or host_registers())
+            self._turns, self._outputs = _turns(program, actions), program.outputs
+        except (*_MALFORMED, zipfile.BadZipFile) as error:
+            raise ModelError(
+                f"the bundle's CPU program is malformed ({error!r}): export it again"
+            ) from error
 
     def __call__(self, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
         run = self._new_run(dict(inputs))
-        for action, spent in zip(self._actions, self._spent, strict=True):
-            action(run)
-            for name in spent:
-                if isinstance(value := run.values.pop(name, None), Image):
-                    run.buffers.give_back(value.buffer)
-        return {name: run.values[name] for name in self._outputs}
-
-    def _action(self, step: Step) -> Action:
-        if step.op in LAYERS:
-            return Stage([self._bound(step)])
-        others = {
-            "Onnx": self._onnx,
-            "Pack": self._pack,
-            "Unpack": self._unpack,
-            "Regroup": self._regroup,
-            "Pool": self._pool,
-        }
-        return others[step.op](step)
-
-    def _bound(self, step: Step) -> Bound:
-        sources = [name for name in step.inputs if name in self._forms]
-        then = tuple(self._then(*each) for each in step.then)
-        forms, settings = tuple(self._forms[name] for name in sources), step.settings.items()
-        layer = LAYERS[step.op](
-            self._registers, forms, then, **{k: _frozen(v) for k, v in settings}
-        )
-        made = self._forms[step.outputs[0]] = layer.output
-
-        def weights(*parameters: Floats) -> list[Floats]:
-            return list(map(as_table, layer.tables(*parameters), layer.table_floats))
-
-        def gate(values: Floats) -> list[Floats]:
-            each = np.broadcast_to(values.reshape(len(values), -1), (len(values), made.channels))
-            return [as_table(padded_to(each, made.padded), made.padded)]
-
-        others: list[Any] = [self._tables(weights, step.inputs[len(sources) :])]
-        for (_, name), (_, _, form, is_gate) in zip(step.then, then, strict=True):
-            if form and (
-                form.channels not in (1, made.channels) or form.bands not in (1, made.bands)
-            ):
-                raise ValueError(f"{name} does not fit {step.outputs[0]}")
-            if form or is_gate:
-                others.append(name if form else self._tables(gate, [str(name)]))
-        return Bound(layer, sources, others, step.outputs[0])
-
-    def _then(self, op: str, operand: str | float | None) -> Then:
-        if isinstance(operand, str):
-            return Then(op, image=self._forms.get(operand), gate=operand not in self._forms)
-        return Then(op, number=operand)
-
-    def _tables(
-        self, prepare: Callable[..., Sequence[Floats]], names: Sequence[str]
-    ) -> Callable[[Mapping[str, Any]], Sequence[Floats]]:
-        """Constant tables are prepared once, and others in each run."""
-        if all(name in self._constants for name in names):
-            ready = prepare(*(self._constants[name] for name in names))
-            return lambda _: ready
-        return lambda values: prepare(*(self._constants.get(n, values.get(n)) for n in names))
-
-    def _onnx(self, step: Step) -> Action:
-        # Each fragment has threads of its own, and most only make a few gates.
-        threads = self._threads if step.settings["on_images"] else 1
-        runner = cpu_runner(self._constants[step.settings["graph"]].tobytes(), threads)
-        return lambda run: run.values.update(runner({n: run.values[n] for n in step.inputs}))
-
-    def _transposition(self, form: Form, *, to_planes: bool) -> Transposition:
-        layer = Transposition(self._registers, (form,), (), to_planes)
-        compiled(layer)
-        return layer
-
-    def _pack(self, step: Step) -> Action:
-        (source,), (made,) = step.inputs, step.outputs
-        form = self._forms[made] = Form(*step.settings["axes"])
-        layer = self._transposition(form, to_planes=False)
-
-        def pack(run: Run) -> None:
-            planes: Array = np.ascontiguousarray(run.values[source], np.float32)
-            if list(planes.shape[1:-2]) != step.settings["axes"] or not planes.size:
-                raise ValueError(f"{source} cannot have the shape {planes.shape}")
-            image = run.values[made] = Image.new(run.buffers, len(planes), planes.shape[-2:], form)
-            transpose(run, layer, planes, image)
-
-        return pack
-
-    def _unpack(self, step: Step) -> Action:
-        (source,), (made,) = step.inputs, step.outputs
-        layer = self._transposition(self._forms[source], to_planes=True)
-
-        def unpack(run: Run) -> None:
-            image: Image = run.values[source]
-            planes = np.empty((image.batch, *image.form, *image.size), np.float32)
-            transpose(run, layer, planes, image)
-            run.values[made] = planes.reshape(image.batch, *step.settings["axes"], *image.size)
-
-        return unpack
-
-    def _regroup(self, step: Step) -> Action:
-        def regroup(run: Run) -> None:
-            planes = run.values[step.inputs[0]]
-            shape = -1, *step.settings["axes"], *planes.shape[-2:]
-            run.values[step.outputs[0]] = planes.reshape(shape)
-
-        return regroup
-
-    def _pool(self, step: Step) -> Action:
-        def pool(run: Run) -> None:
-            image: Image = run.values[step.inputs[0]]
-            if step.settings["kind"] == "ReduceMax":
-                pooled = image.pixels.max(axis=1)
-            else:
-                # Row by row, so that a large image's sum keeps its precision.
-                rows = image.pixels.reshape(image.batch, *image.size, *image.form[::-1]).sum(axis=2)
-                pooled = rows.sum(axis=1) / math.prod(image.size)
-            shape = image.batch, *step.settings["axes"], 1, 1
-            run.values[step.outputs[0]] = np.ascontiguousarray(pooled.swapaxes(1, 2)).reshape(shape)
-
-        return pool
+        try:
+            for turn in self._turns:
+                turn.action(run)
+                for name in turn.spent:
+                    if isinstance(value := run.values.pop(name, None), Image):
+                        run.buffers.give_back(value.buffer)
+            return {name: run.values[name] for name in self._outputs}
+        except _MALFORMED as error:
+            raise BackendError(f"the CPU program failed: {error}") from error

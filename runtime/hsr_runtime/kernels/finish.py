@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from hsr_runtime.arrays import Floats
+from hsr_runtime.errors import BackendError
 from hsr_runtime.kernels.buffers import aligned
 from hsr_runtime.kernels.code import Code, Int, Pointer, Variable, Vector
 from hsr_runtime.kernels.compiler import Kernel, compiled, host_registers
@@ -104,7 +105,7 @@ class FinishRunner:
             or mix.shape != (bands, len(detail))
             or not detail.size * bands
         ):
-            raise ValueError(f"cannot finish {raw.shape} with {detail.shape} and {mix.shape}")
+            raise BackendError(f"cannot finish {raw.shape} with {detail.shape} and {mix.shape}")
         lanes = host_registers().lanes
         kernel = compiled(Finish(scale, len(detail), lanes if width >= lanes else 1))
         result, scratch = np.empty(shape, np.float32), aligned(len(detail) * scale * lanes)

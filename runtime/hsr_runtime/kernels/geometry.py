@@ -8,7 +8,7 @@ from itertools import product
 from typing import ClassVar
 
 from hsr_runtime.kernels.code import Code, Int, Pointer
-from hsr_runtime.kernels.layer import NARROWEST, Emit, Layer, Size
+from hsr_runtime.kernels.layer import BLOCK, NARROWEST, Emit, Layer, Size
 from hsr_runtime.kernels.winograd import weighted_sum
 
 
@@ -27,6 +27,11 @@ class Transposition(_Moving):
     """From planes (channels, bands, pixels) to an image, or back."""
 
     to_planes: bool
+
+    @property
+    def most_units(self) -> int:
+        """Enough to fill several cache lines of each plane."""
+        return max(super().most_units, 16 * BLOCK)
 
     def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
         (form,), source, target = self.sources, operands[0], code.operands.pointer_at(1)

@@ -145,14 +145,13 @@ class Layer(Kernel):
 
         def emit(pixel: Index, band: Index, channel: Index, x: Vector) -> None:
             others = iter(operands[own:])
-            for op, number, image, gate in self.then:
+            for op, number, image, _ in self.then:
                 if op in UNARY:
                     x = UNARY[op](x)
                     continue
                 if number is not None:
                     other = code.vector([number] * x.lanes)
                 elif image is None:
-                    assert gate
                     other = (next(others) + channel).load(x.lanes)
                 elif image.channels == 1:
                     other = (next(others) + image.place(pixel, band)).broadcast(x.lanes)

@@ -97,11 +97,15 @@ class Stage:
     slots: dict[str, int] = field(default_factory=dict)
     """For each image that never leaves the stage, the slot where a thread keeps its chunk."""
 
+    @property
+    def by_pixel(self) -> bool:
+        return self.layers[0].layer.by_pixel
+
     def keep_local(self, needed_later: set[str]) -> None:
         last_reader = {name: i for i, bound in enumerate(self.layers) for name in bound.images}
         holders: list[str] = []
         for i, bound in enumerate(self.layers):
-            if bound.layer.by_pixel and bound.output not in needed_later:
+            if self.by_pixel and bound.output not in needed_later:
                 free = (s for s, name in enumerate(holders) if last_reader.get(name, 0) < i)
                 slot = self.slots[bound.output] = next(free, len(holders))
                 holders[slot : slot + 1] = [bound.output]
@@ -125,7 +129,7 @@ class Stage:
             found: Image = run.values[name]
             if found.batch != source.batch or expected not in (None, found.size):
                 raise ValueError(f"the image {name} has the wrong size")
-            return found.operand(first.layer.by_pixel)
+            return found.operand(self.by_pixel)
 
         def table(values: Floats) -> Operand:
             if len(values) not in (1, source.batch):
@@ -135,7 +139,7 @@ class Stage:
 
         calls = []
         for bound in self.layers:
-            operands = [image(n, size if bound.layer.by_pixel else None) for n in bound.sources]
+            operands = [image(n, size if self.by_pixel else None) for n in bound.sources]
             for other in bound.others:
                 if isinstance(other, str):
                     operands.append(image(other, size))

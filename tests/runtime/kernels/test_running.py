@@ -1,0 +1,131 @@
+"""Programs under threads, caches and damage, and the finish kernel."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hsr_export.sample_scenes import textured_scene
+from hsr_runtime import BackendError, ModelError, Upscaler
+from hsr_runtime.bundle import Bundle, builtin_bundle
+from hsr_runtime.kernels import compiler
+from hsr_runtime.kernels.buffers import Buffers
+from hsr_runtime.kernels.executable import Executable
+from hsr_runtime.kernels.finish import FinishRunner
+from hsr_runtime.program import Program
+from hsr_runtime.spec import SCALES
+from hsr_train.finish import Finish
+from tiny_models import radiance
+
+PROGRAM = Bundle(builtin_bundle(4)).read("tile.fp32.cpu.npz")
+KEYS = {"keys": textured_scene(16, 29, 43)[None]}
+UPSCALE = """
+import hashlib, logging, sys, numpy
+from hsr_runtime import Upscaler
+logging.basicConfig(level=logging.DEBUG)
+cube = numpy.random.default_rng(0).random((120, 50, 60), numpy.float32)
+result = Upscaler(backend="cpu").upscale(cube)
+print(hashlib.sha256(result).hexdigest(), "onnxruntime" in sys.modules)
+"""
+
+
+@given(st.sampled_from(SCALES), st.integers(1, 5), st.integers(1, 4), st.integers(1, 40))
+def test_the_finish_kernel_matches_pytorch_on_views_of_any_size(scale, bands, height, width):
+    random = np.random.default_rng(0)
+    inputs = {
+        "raw": random.standard_normal((bands, height + 7, width + 4), np.float32)[:, 2:-1],
+        "detail": random.standard_normal((3, scale * height, scale * width + 5), "f")[..., 5:],
+        "mix": random.standard_normal((3, bands), np.float32).T,
+    }
+    expected = Finish(scale)(*map(torch.from_numpy, inputs.values())).numpy()
+    np.testing.assert_allclose(FinishRunner(scale)(inputs)["upscaled"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("detail", "mix"), [((3, 8, 7), (2, 3)), ((3, 8, 8), (2, 4))])
+def test_the_finish_kernel_refuses_sizes_that_disagree(detail, mix):
+    inputs = {"raw": np.zeros((2, 6, 6)), "detail": np.zeros(detail), "mix": np.zeros(mix)}
+    with pytest.raises(BackendError, match="cannot finish"):
+        FinishRunner(4)(inputs)
+
+
+def test_results_are_bit_equal_for_any_count_of_threads_and_callers():
+    alone, shared = Executable(PROGRAM, 1)(KEYS)["detail"], Executable(PROGRAM, 7)
+    with ThreadPoolExecutor(4) as callers:
+        for result in callers.map(shared, [KEYS] * 12):
+            np.testing.assert_array_equal(result["detail"], alone)
+
+
+def test_a_large_machine_runs_tiles_side_by_side_to_the_same_pixels():
+    cube = radiance(64, 96)
+    with Upscaler(backend="cpu", threads=9, tile=32) as many:
+        assert many.backend.lanes == 3
+        alone = Upscaler(backend="cpu", threads=1, tile=32).upscale(cube)
+        np.testing.assert_array_equal(many.upscale(cube), alone)
+
+
+def test_kernels_are_cached_and_a_damaged_or_unwritable_cache_changes_nothing(tmp_path):
+    def upscale(cache, **variables):
+        environment = os.environ | {"HSR_CACHE_DIR": str(cache)} | variables
+        line = [sys.executable, "-c", UPSCALE]
+        done = subprocess.run(line, env=environment, capture_output=True, text=True, check=True)
+        return done.stdout, done.stderr.count("compiling"), done.stderr.count("WARNING")
+
+    result, compiled, warnings = upscale(tmp_path, OPENBLAS_NUM_THREADS="2")
+    assert (result.split()[1], compiled > 5, warnings) == ("False", True, 0)
+    assert upscale(tmp_path, OPENBLAS_NUM_THREADS="1") == (result, 0, 0)
+    damaged = next(tmp_path.glob("kernels/conv.*.o"))
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    assert upscale(tmp_path) == (result, 1, 1)
+    assert upscale(damaged / "not a folder") == (result, compiled, 0)
+
+
+def test_a_system_that_forbids_executable_memory_is_named(monkeypatch):
+    def refuse():
+        raise OSError(13, "Permission denied")
+
+    monkeypatch.setattr(llvm, "check_jit_execution", refuse)
+    monkeypatch.setattr(compiler, "_linker", compiler._Linker)
+    with pytest.raises(BackendError, match="forbids executable memory"):
+        Upscaler(backend="cpu")
+
+
+def convolutions(program):
+    return [step for step in program.steps if step.op == "Conv"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda p: convolutions(p)[1].settings.update(channels=56),
+        lambda p: convolutions(p)[1].settings.update(taps=5),
+        lambda p: convolutions(p)[1].settings.update(shuffle=-2),
+        lambda p: convolutions(p)[1].settings.update(shuffle=2),
+        lambda p: convolutions(p)[1].then.append(("Exec", None)),
+        lambda p: convolutions(p)[-1].then.append(("Add", convolutions(p)[0].outputs[0])),
+        lambda p: convolutions(p)[-1].then.append(("Add", convolutions(p)[0].inputs[0])),
+        lambda p: p.steps.insert(4, convolutions(p)[0]),
+        lambda p: p.steps[1].settings.update(axes=[2]),
+        lambda p: p.steps.remove(convolutions(p)[3]),
+    ],
+)
+def test_a_program_whose_sizes_disagree_never_reaches_a_kernel(damage):
+    program = Program.from_bytes(PROGRAM)
+    damage(program)
+    with pytest.raises((ModelError, BackendError), match="CPU program"):
+        Executable(program.to_bytes(), 2)(KEYS)
+
+
+def test_buffers_are_used_again_and_do_not_pile_up_as_tiles_grow():
+    buffers = Buffers()
+    buffers.give_back(large := buffers.take(100_000))
+    for floats in range(1000, 2000):
+        buffers.give_back(buffers.take(floats))
+    assert sum(buffer.size for buffer in buffers._spare) < large.size + 4000
+    assert buffers.take(90_000) is large
