@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import traceback
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -189,6 +190,8 @@ class SceneRun:
             yield ahead.result()
 
     def _halve_tiles(self, error: Exception) -> None:
+        # The failed tile's arrays would live on in these frames, until the collector next ran.
+        traceback.clear_frames(error.__traceback__)
         largest = max(max(core.height, core.width) for core in self.pending)
         if largest <= SMALLEST_TILE:
             raise OutOfMemoryError(

@@ -46,21 +46,11 @@ class Builder:
             self.graph.register_initializer(value)
         return self._small_constants[key]
 
-    def shape(self, *sizes: ir.Value | int) -> ir.Value:
-        """A shape made of numbers and of sizes that are only known at run time, each as (1,)."""
-        parts = (size if isinstance(size, ir.Value) else [size] for size in sizes)
-        return self("Concat", *parts, axis=0)
-
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         if old.is_graph_output():
             new.name, old.name = old.name, next(self.names)
             new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def counting(build: Builder, size: ir.Value, *shape: int) -> ir.Value:
-    """0 to `size`, along the axis of `shape` that is -1."""
-    return build("Reshape", build("Range", 0, build("Squeeze", size), 1), shape)
 
 
 def constant(value: ir.Value | None) -> Array | None:

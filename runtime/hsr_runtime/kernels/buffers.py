@@ -38,7 +38,12 @@ class Buffers:
                 else:
                     kept.append(buffer)
             self._spare = kept
-        return aligned(floats)
+        try:
+            return aligned(floats)
+        except MemoryError:
+            with self._lock:
+                self._spare = []
+            return aligned(floats)
 
     def give_back(self, buffer: Floats) -> None:
         with self._lock:

@@ -103,7 +103,7 @@ class Vector:
         return Vector(self.code, builder.select(beyond, bound, self.value))
 
     def at_least(self, other: "Vector | float") -> "Vector":
-        """A NaN stays one, here and in `at_most`, so that a broken tile is still caught."""
+        """A NaN in this vector stays, as in `at_most`, so that a broken tile is still caught."""
         return self._bounded(">", other)
 
     def at_most(self, other: "Vector | float") -> "Vector":

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _INT, _ADDRESS)
 
 
 class Kernel(ABC):
-    """Each is a frozen dataclass, whose fields decide its code."""
+    """Each is a frozen dataclass, whose fields and this package alone decide its code."""
 
     @abstractmethod
     def write(self, code: Code) -> None: ...
@@ -90,7 +91,8 @@ class _Linker:
         if (machine_code := entry.read()) is None:
             logger.debug("compiling %s", kernel)
             machine_code = _machine_code(kernel, name)
-            entry.write(machine_code, complaint=logging.INFO)
+            if self._sources:  # A frozen application has none, to tell its versions apart by.
+                entry.write(machine_code, complaint=logging.INFO)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         address = self._engine.get_function_address(name)
@@ -117,6 +119,10 @@ def _machine_code(kernel: Kernel, name: str) -> bytes:
 
 
 _linker, _linking = cache(_Linker), threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child forked in the middle of a compilation would hang.
+    os.register_at_fork(
+        before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
+    )
 
 
 def compiled(kernel: Kernel) -> Compiled:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from hsr_runtime.arrays import Floats
 from hsr_runtime.errors import BackendError
 from hsr_runtime.kernels.buffers import aligned
 from hsr_runtime.kernels.code import Code, Int, Pointer, Variable, Vector
-from hsr_runtime.kernels.compiler import Kernel, compiled, host_registers
+from hsr_runtime.kernels.compiler import Kernel, Registers, compiled, host_registers
 from hsr_runtime.kernels.winograd import weighted_sum
 from hsr_runtime.resample import BICUBIC_REACH, enlarging_taps
 
@@ -37,7 +37,8 @@ def _interleaved(vectors: list[Vector]) -> list[Vector]:
 class Finish(Kernel):
     """Its units are bands. It takes `lanes` input pixels at a time, so no row may be shorter."""
 
-    scale: int
+    taps: tuple[tuple[float, ...], ...]
+    """Bicubic's, for each subpixel."""
     keys: int
     lanes: int
 
@@ -45,7 +46,7 @@ class Finish(Kernel):
         raw, detail, mix, taps, result = (code.operands.pointer_at(i) for i in range(5))
         height, width, *strides = (code.sizes.int_at(i) for i in range(6))
         raw_band, raw_row, detail_key, detail_row = strides
-        scale, keys, lanes = self.scale, self.keys, self.lanes
+        scale, keys, lanes = len(self.taps), self.keys, self.lanes
         span = scale * lanes
         offsets = range(0, span, lanes)
         with code.loop(height * scale) as row, code.loop(width, lanes) as start:
@@ -80,8 +81,7 @@ class Finish(Kernel):
             [(corner + i * stride + j).load(self.lanes) for i in range(SPAN)] for j in range(SPAN)
         ]
         columns = [reduce(Vector.__add__, map(Vector.__mul__, column, down)) for column in window]
-        across = enlarging_taps(self.scale)
-        subpixels = [weighted_sum(zip(weights, columns, strict=True)) for weights in across]
+        subpixels = [weighted_sum(zip(weights, columns, strict=True)) for weights in self.taps]
         darkest = reduce(Vector.at_most, (v for column in window[1:-1] for v in column[1:-1]))
         return _interleaved(subpixels), (darkest * 0.5).at_most(darkest * 1.5)
 
@@ -92,12 +92,14 @@ def _with_whole_rows(planes: Floats) -> Floats:
 
 
 class FinishRunner:
-    def __init__(self, scale: int) -> None:
-        self._scale, self._taps = scale, enlarging_taps(scale).astype(np.float32)
+    def __init__(self, scale: int, registers: Registers | None = None) -> None:
+        self._taps = enlarging_taps(scale).astype(np.float32)
+        self._lanes = (registers or host_registers()).lanes
+        self._kernel = partial(Finish, tuple(map(tuple, self._taps.tolist())))
 
     def __call__(self, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
         raw, detail = _with_whole_rows(inputs["raw"]), _with_whole_rows(inputs["detail"])
-        mix, scale = np.ascontiguousarray(inputs["mix"], np.float32), self._scale
+        mix, scale = np.ascontiguousarray(inputs["mix"], np.float32), len(self._taps)
         bands, height, width = np.subtract(raw.shape, (0, SPAN - 1, SPAN - 1)).tolist()
         shape = bands, scale * height, scale * width
         if (
@@ -106,8 +108,8 @@ class FinishRunner:
             or not detail.size * bands
         ):
             raise BackendError(f"cannot finish {raw.shape} with {detail.shape} and {mix.shape}")
-        lanes = host_registers().lanes
-        kernel = compiled(Finish(scale, len(detail), lanes if width >= lanes else 1))
+        lanes = self._lanes if width >= self._lanes else 1
+        kernel = compiled(self._kernel(len(detail), lanes))
         result, scratch = np.empty(shape, np.float32), aligned(len(detail) * scale * lanes)
         strides = (stride // 4 for stride in (*raw.strides[:2], *detail.strides[:2]))
         sizes = height, width, *strides

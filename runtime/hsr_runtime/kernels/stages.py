@@ -12,7 +12,7 @@ from hsr_runtime.kernels.buffers import Buffers, aligned
 from hsr_runtime.kernels.compiler import compiled
 from hsr_runtime.kernels.geometry import Transposition
 from hsr_runtime.kernels.layer import BLOCK, LINE, Form, Layer, Size
-from hsr_runtime.kernels.team import MOST_OPERANDS, Call, Job, Operand, Team, scratch_floats
+from hsr_runtime.kernels.team import Call, Job, Operand, Team
 from hsr_runtime.windows import round_up
 
 
@@ -54,7 +54,7 @@ class Run:
     buffers: Buffers
 
     def do(self, layers: Sequence[Layer], job: Job) -> None:
-        each = round_up(scratch_floats(max(layer.scratch for layer in layers)), LINE)
+        each = round_up(job.listing + max(layer.scratch for layer in layers), LINE)
         scratch = self.buffers.take(self.threads * each)
         self.team.run(job, scratch[: self.threads * each].reshape(self.threads, each))
         self.buffers.give_back(scratch)
@@ -80,8 +80,6 @@ class Bound:
     output: str
 
     def __post_init__(self) -> None:
-        if len(self.sources) + len(self.layer.table_floats) + len(self.others) >= MOST_OPERANDS:
-            raise ValueError("a layer has too many operands")
         self.address = compiled(self.layer).address
 
     @property

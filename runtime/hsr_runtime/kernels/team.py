@@ -1,5 +1,6 @@
 """Threads that share a run of layers. Each takes a chunk of an image through all of them."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,12 +11,8 @@ import numpy as np
 from hsr_runtime.arrays import Floats
 from hsr_runtime.kernels.code import Code, Variable
 from hsr_runtime.kernels.compiler import Kernel, compiled
-from hsr_runtime.kernels.layer import BLOCK, Size
+from hsr_runtime.kernels.layer import BLOCK, LINE, Size
 from hsr_runtime.windows import round_up
-
-MOST_OPERANDS = 64
-_ADDRESSES = 2 * MOST_OPERANDS
-"""The floats at the start of a thread's scratch, where a layer's operands are listed."""
 
 
 class Operand(NamedTuple):
@@ -34,7 +31,11 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class _ChunkLoop(Kernel):
-    """Takes chunks of a job until none is left. Its `first` is the number of the thread."""
+    """Takes chunks of a job until none is left.
+
+    Its `first` is the thread's number. The first `count` floats of its scratch list the addresses
+    of a layer's operands.
+    """
 
     def write(self, code: Code) -> None:
         job, thread = code.operands, code.first
@@ -51,7 +52,7 @@ class _ChunkLoop(Kernel):
                     moves = enumerate((image, first, thread), 1)
                     offset = sum(job.int_at(entry + i) * times for i, times in moves)
                     (code.scratch + 2 * index).store(job.pointer_at(entry) + offset)
-                count, scratch = (units - first).at_most(chunk), code.scratch + _ADDRESSES
+                count, scratch = (units - first).at_most(chunk), code.scratch + code.count
                 code.call(kernel, code.scratch, code.sizes, first, count, scratch)
                 cursor.set(cursor.get() + 2 + operands * len(Operand._fields))
 
@@ -65,17 +66,25 @@ class Job(NamedTuple):
     memory: object
     """Whatever owns the operands. A helper holds it, as an interrupted caller may let go first."""
 
-
-def scratch_floats(needed: int) -> int:
-    return _ADDRESSES + needed
+    @property
+    def listing(self) -> int:
+        """The floats of scratch that the loop itself needs."""
+        return round_up(2 * max(len(call.operands) for call in self.calls), LINE)
 
 
 class Team:
     """Several callers may share one. Each works too, so a busy helper holds up nobody."""
 
     def __init__(self, threads: int) -> None:
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "hsr-kernel")
-        self._loop = compiled(_ChunkLoop()).call
+        self._threads, self._loop = threads, compiled(_ChunkLoop()).call
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    @property
+    def _helpers(self) -> ThreadPoolExecutor:
+        """A forked process inherits its parent's pool, but none of the threads."""
+        if (process := os.getpid()) not in self._pools:
+            self._pools = {process: ThreadPoolExecutor(max(1, self._threads - 1), "hsr-kernel")}
+        return self._pools[process]
 
     def run(self, job: Job, scratch: Floats) -> None:
         """Do `job` with one thread for each row of `scratch`."""
@@ -87,7 +96,8 @@ class Team:
         table, sizes = np.array(numbers, np.int64), np.array(job.sizes, np.int64)
 
         def work(thread: int, _: object = job.memory) -> None:
-            self._loop(table.ctypes.data, sizes.ctypes.data, thread, 0, scratch[thread].ctypes.data)
+            own = scratch[thread].ctypes.data
+            self._loop(table.ctypes.data, sizes.ctypes.data, thread, job.listing, own)
 
         threads = min(len(scratch), job.images * -(-job.units // chunk))
         helping = [self._helpers.submit(work, thread) for thread in range(1, threads)]

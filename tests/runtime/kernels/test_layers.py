@@ -114,6 +114,14 @@ def test_channels_are_pooled_joined_and_broadcast(channels):
     assert "Onnx" not in ops(steps_of(layers, 3, sizes=[*SIZES, (2, 31, 33)]))
 
 
+def test_a_layer_takes_any_number_of_operands():
+    def layers(b, x):
+        x = b.conv(x, 2, 2)
+        return b("Concat", *[x] * 70, axis=1)
+
+    assert ops(steps_of(layers, 2)) == ["Conv", "Channels"]
+
+
 @pytest.mark.parametrize("with_fusion", [False, True])
 def test_a_channel_gate_folds_into_one_matrix_for_each_image(with_fusion):
     def layers(b, x):

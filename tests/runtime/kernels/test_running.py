@@ -1,8 +1,11 @@
 """Programs under threads, caches and damage, and the finish kernel."""
 
+import gc
+import itertools
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
@@ -34,10 +37,25 @@ cube = numpy.random.default_rng(0).random((120, 50, 60), numpy.float32)
 result = Upscaler(backend="cpu").upscale(cube)
 print(hashlib.sha256(result).hexdigest(), "onnxruntime" in sys.modules)
 """
+FORK = """
+import os, signal, sys, threading, numpy
+from hsr_runtime import Upscaler
+from hsr_runtime.kernels import compiler
+upscaler, cube = Upscaler(backend="cpu", threads=2), numpy.random.default_rng(0).random((5, 30, 30))
+expected = upscaler.upscale(cube)
+compiler._linking.acquire()  # as if another thread were compiling
+threading.Timer(0.2, compiler._linking.release).start()
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(120)
+assert (upscaler.upscale(cube) == expected).all()
+assert any(thread.name.startswith("hsr-kernel") for thread in threading.enumerate())
+"""
 
 
+@pytest.mark.parametrize("lanes", [8, 16])
 @given(st.sampled_from(SCALES), st.integers(1, 5), st.integers(1, 4), st.integers(1, 40))
-def test_the_finish_kernel_matches_pytorch_on_views_of_any_size(scale, bands, height, width):
+def test_the_finish_kernel_matches_pytorch_on_views_of_any_size(lanes, scale, bands, height, width):
     random = np.random.default_rng(0)
     inputs = {
         "raw": random.standard_normal((bands, height + 7, width + 4), np.float32)[:, 2:-1],
@@ -45,7 +63,8 @@ def test_the_finish_kernel_matches_pytorch_on_views_of_any_size(scale, bands, he
         "mix": random.standard_normal((3, bands), np.float32).T,
     }
     expected = Finish(scale)(*map(torch.from_numpy, inputs.values())).numpy()
-    np.testing.assert_allclose(FinishRunner(scale)(inputs)["upscaled"], expected, atol=1e-5)
+    finish = FinishRunner(scale, compiler.Registers(lanes, 2 * lanes))
+    np.testing.assert_allclose(finish(inputs)["upscaled"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("detail", "mix"), [((3, 8, 7), (2, 3)), ((3, 8, 8), (2, 4))])
@@ -68,6 +87,28 @@ def test_a_large_machine_runs_tiles_side_by_side_to_the_same_pixels():
         assert many.backend.lanes == 3
         alone = Upscaler(backend="cpu", threads=1, tile=32).upscale(cube)
         np.testing.assert_array_equal(many.upscale(cube), alone)
+
+
+def test_a_forked_process_gets_helpers_of_its_own_and_a_free_compiler():
+    assert subprocess.run([sys.executable, "-c", FORK]).returncode == 0
+
+
+def test_a_tile_that_runs_out_of_memory_lets_go_of_its_buffers(monkeypatch):
+    def limited(floats):
+        if floats + sum(buffer.size for buffer in alive.values()) > 6_000_000:
+            raise MemoryError
+        alive[next(names)] = buffer = np.empty(floats, np.float32)
+        return buffer
+
+    alive, names = weakref.WeakValueDictionary(), itertools.count()
+    monkeypatch.setattr("hsr_runtime.kernels.buffers.aligned", limited)
+    gc.disable()
+    try:
+        with Upscaler(backend="cpu", threads=1) as upscaler:
+            tiles = list(upscaler.tiles(radiance(90, 90)))
+    finally:
+        gc.enable()
+    assert len(tiles) == 4
 
 
 def test_kernels_are_cached_and_a_damaged_or_unwritable_cache_changes_nothing(tmp_path):

@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from hsr_runtime.windows import round_up
 from hsr_train.networks.bicubic import Bicubic
 
 
@@ -88,6 +89,11 @@ class Network(nn.Module, ABC):
         with torch.no_grad():
             self.learned(next(self.parameters()).new_zeros(1, self.bands, 2, 2), context)
         return [value.shape[1:] for value in context.values]
+
+
+def stored(channels: int) -> int:
+    """How many channels a backend holds for these: it fills whole vectors."""
+    return round_up(channels, 8)
 
 
 def start_at_zero(layer: nn.Module) -> None:

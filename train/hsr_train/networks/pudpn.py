@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hsr_runtime.errors import InputError
-from hsr_train.networks.base import Context, Network, start_at_zero
+from hsr_train.networks.base import Context, Network, start_at_zero, stored
 from hsr_train.networks.bicubic import Bicubic
 
 LEAK = 0.2
@@ -205,8 +205,8 @@ class PUDPN(Network):
     def floats_per_pixel(self) -> int:
         sizes = self.sizes
         groups = -(-self.bands // sizes.group_bands)
-        body = 6 * sizes.channels * (self.scale // self.step) ** 2
-        upsampled = 3 * (sizes.upsampled_channels or sizes.channels) * self.scale**2
+        body = 6 * stored(sizes.channels) * (self.scale // self.step) ** 2
+        upsampled = 3 * stored(sizes.upsampled_channels or sizes.channels) * self.scale**2
         return groups * max(body, upsampled) + 4 * self.bands * self.scale**2
 
     def accepts(self, bands: int) -> bool:

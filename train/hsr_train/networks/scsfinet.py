@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hsr_runtime.errors import InputError
-from hsr_train.networks.base import Context, Network, start_at_zero
+from hsr_train.networks.base import Context, Network, start_at_zero, stored
 
 POINT, CUBE, SPECTRAL, SPATIAL = (1, 1, 1), (3, 3, 3), (3, 1, 1), (1, 3, 3)
 
@@ -294,7 +294,8 @@ class SCSFINet(Network):
 
     @property
     def floats_per_pixel(self) -> int:
-        return self.bands * ((12 + self.sizes.blocks) * self.sizes.channels + 3 * self.scale**2)
+        features = (12 + self.sizes.blocks) * stored(self.sizes.channels)
+        return self.bands * (features + 3 * self.scale**2)
 
     def accepts(self, bands: int) -> bool:
         return True
