@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from hsr_export.lowering.linear_chains import fold_linear_chain
 from hsr_export.lowering.shapes import Shapes
 from hsr_export.rewrites.editing import (
     Builder,
@@ -138,5 +139,5 @@ def fold_channel_gate(shapes: Shapes, build: Builder, node: ir.Node) -> ir.Value
     return folded if other is None else shapes.like(x, build("Add", folded, other))
 
 
-BEFORE_SHAPES = (pool_before_pointwise,)
+BEFORE_SHAPES = fold_linear_chain, pool_before_pointwise
 WITH_SHAPES = name_band_mixing, name_resampling, name_regrouping, name_pools, fold_channel_gate

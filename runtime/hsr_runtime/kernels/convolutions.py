@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from hsr_runtime.arrays import Array, Floats
-from hsr_runtime.kernels.code import Code, Index, Int, Pointer, Vector
-from hsr_runtime.kernels.layer import BLOCK, Emit, Form, Layer, Size, padded_to
+from hsr_runtime.kernels.code import Code, Index, Int, Pointer, Variable, Vector
+from hsr_runtime.kernels.layer import BLOCK, LINE, Emit, Form, Layer, Size, padded_to
 from hsr_runtime.kernels.products import BandProduct, ChannelProduct, Points
 from hsr_runtime.kernels.winograd import Transforms, at_points, transforms
 
@@ -103,9 +103,10 @@ class Conv(PixelConv):
 
     @property
     def most_units(self) -> int:
+        """Few enough for their points to stay cached, but wide layers must reuse their weights."""
         if self._sums.bands > 1:
             return BLOCK
-        return BLOCK * (8 if self.sources[0].channels > 64 else 4)
+        return BLOCK * (8 if self.sources[0].channels > 64 else 3)
 
     @property
     def _stride(self) -> int:
@@ -139,9 +140,34 @@ class Conv(PixelConv):
 
         with code.loop(code.count) as cell:
             self._to_points(code, x, size, corner(cell), points, cell)
-        points.multiply(code, self._product, PATCH**2, code.count, weights)
+        top, left = corner(code.int(0))
+        product = self._fetching_ahead(code, x, (top + side + 1) * size[1] + left * side)
+        points.multiply(code, product, PATCH**2, code.count, weights)
         with code.loop(code.count) as cell:
             self._from_points(code, bias, size, corner(cell), points, cell, emit)
+
+    def _fetching_ahead(self, code: Code, x: Pointer, pixel: Int) -> ChannelProduct | BandProduct:
+        """The product, made to fetch this chunk's share of the next row of cells, from `pixel` on.
+
+        Memory is idle while the products run, and would hold up the transforms.
+        """
+        product = self._product
+        if self.output.bands > 1 or not isinstance(product, ChannelProduct):
+            return product
+        images = [(at, form.floats * self.shuffle**2) for at, form in self.ends(code) if form]
+        per_block = len(self._axis.output) ** 2 * BLOCK / (PATCH**2 * product.panels)
+        streams = [
+            (Variable(at + pixel * floats), math.ceil(per_block * floats))
+            for at, floats in [(x, self.sources[0].floats), *images]
+        ]
+
+        def fetch() -> None:
+            for cursor, floats in streams:
+                for offset in range(0, floats, LINE):
+                    (cursor.get() + offset).prefetch()
+                cursor.set(cursor.get() + floats)
+
+        return replace(product, meanwhile=fetch)
 
     def _to_points(
         self,

@@ -138,13 +138,18 @@ class Layer(Kernel):
     def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
         """Write the loops that `emit` every result. `operands` are the sources and tables."""
 
+    def ends(self, code: Code) -> list[tuple[Pointer, Form | None]]:
+        """The operands of the `then` steps and the output, each with its form if it is an image."""
+        forms = [*(step.image for step in self.then if step.image or step.gate), self.output]
+        first = len(self.sources) + len(self.table_floats)
+        return [(code.operands.pointer_at(i), form) for i, form in enumerate(forms, first)]
+
     def write(self, code: Code) -> None:
         own = len(self.sources) + len(self.table_floats)
-        count = own + sum(bool(step.image or step.gate) for step in self.then) + 1
-        *operands, target = (code.operands.pointer_at(index) for index in range(count))
+        *operands, target = (pointer for pointer, _ in self.ends(code))
 
         def emit(pixel: Index, band: Index, channel: Index, x: Vector) -> None:
-            others = iter(operands[own:])
+            others = iter(operands)
             for op, number, image, _ in self.then:
                 if op in UNARY:
                     x = UNARY[op](x)
@@ -160,4 +165,4 @@ class Layer(Kernel):
                 x = BINARY[op](x, other)
             (target + self.output.place(pixel, band, channel)).store(x)
 
-        self.compute(code, operands[:own], emit)
+        self.compute(code, [code.operands.pointer_at(index) for index in range(own)], emit)

@@ -1,6 +1,7 @@
 """The matrix products in a convolution: over the channels alone, or over a few bands as well."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,10 +24,16 @@ class ChannelProduct:
     lanes: int
     source: Form
     output: Form
+    meanwhile: Callable[[], None] = lambda: None
+    """Writes what to do before each block of sums."""
 
     @property
     def scratch(self) -> int:
         return 0
+
+    @property
+    def panels(self) -> int:
+        return -(-self.output.padded // self._panel)
 
     @property
     def weight_floats(self) -> int:
@@ -67,6 +74,7 @@ class ChannelProduct:
         depth, columns = self.source.channels, range(0, width, self.lanes)
         panel = weights + first * depth
         with code.loop(pixels, BLOCK) as pixel, code.loop(self.source.bands) as band:
+            self.meanwhile()
             rows = x + self.source.place(pixel, band)
             zero = code.vector([0] * self.lanes)
             sums = [[Variable(zero) for _ in columns] for _ in range(BLOCK)]

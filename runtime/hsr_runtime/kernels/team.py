@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hsr_runtime.arrays import Floats
-from hsr_runtime.kernels.code import Code, Variable
+from hsr_runtime.kernels.code import Code, Int, Variable
 from hsr_runtime.kernels.compiler import Kernel, compiled
 from hsr_runtime.kernels.layer import BLOCK, LINE, Size
 from hsr_runtime.windows import round_up
+
+HEADER = 5
+"""The numbers that start a job's table. A counter for each thread follows, and then the calls."""
 
 
 class Operand(NamedTuple):
@@ -31,30 +34,36 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class _ChunkLoop(Kernel):
-    """Takes chunks of a job until none is left.
+    """Takes chunks of a job until none is left: from the thread's own share, and then the others'.
 
-    Its `first` is the thread's number. The first `count` floats of its scratch list the addresses
-    of a layer's operands.
+    A share is one run of chunks, so that a thread reads what it fetched ahead, and what it wrote in
+    the layer before. `first` is the thread's number. The first `count` floats of its scratch list
+    the addresses of a layer's operands.
     """
 
     def write(self, code: Code) -> None:
-        job, thread = code.operands, code.first
-        images, units, chunk, calls = (job.int_at(i) for i in range(1, 5))
+        threads, images, units, chunk = (code.operands.int_at(i) for i in range(4))
         per_image = (units + chunk - 1) // chunk
-        with code.forever() as leave_unless:
-            leave_unless((task := job.count_up()) < images * per_image)
-            image, first = task // per_image, task % per_image * chunk
-            cursor = Variable(code.int(5))
-            with code.loop(calls):
-                kernel, operands = job.int_at(cursor.get()), job.int_at(cursor.get() + 1)
-                with code.loop(operands) as index:
-                    entry = cursor.get() + 2 + index * len(Operand._fields)
-                    moves = enumerate((image, first, thread), 1)
-                    offset = sum(job.int_at(entry + i) * times for i, times in moves)
-                    (code.scratch + 2 * index).store(job.pointer_at(entry) + offset)
-                count, scratch = (units - first).at_most(chunk), code.scratch + code.count
-                code.call(kernel, code.scratch, code.sizes, first, count, scratch)
-                cursor.set(cursor.get() + 2 + operands * len(Operand._fields))
+        with code.loop(threads) as turn, code.forever() as leave_unless:
+            share = (code.first + turn) % threads
+            start, stop = ((share + i) * images * per_image // threads for i in range(2))
+            taken = (code.operands + 2 * (HEADER + share)).count_up()
+            leave_unless((task := start + taken) < stop)
+            first = task % per_image * chunk
+            self._call_all(code, task // per_image, first, (units - first).at_most(chunk))
+
+    def _call_all(self, code: Code, image: Int, first: Int, count: Int) -> None:
+        job, fields = code.operands, len(Operand._fields)
+        cursor = Variable(job.int_at(0) + HEADER)
+        with code.loop(job.int_at(HEADER - 1)):
+            kernel, operands = job.int_at(cursor.get()), job.int_at(cursor.get() + 1)
+            with code.loop(operands) as index:
+                entry = cursor.get() + 2 + index * fields
+                moves = enumerate((image, first, code.first), 1)
+                offset = sum(job.int_at(entry + i) * times for i, times in moves)
+                (code.scratch + 2 * index).store(job.pointer_at(entry) + offset)
+            code.call(kernel, code.scratch, code.sizes, first, count, code.scratch + code.count)
+            cursor.set(cursor.get() + 2 + operands * fields)
 
 
 class Job(NamedTuple):
@@ -90,7 +99,8 @@ class Team:
         """Do `job` with one thread for each row of `scratch`."""
         shares = max(-(-job.units // job.most_units), -(-len(scratch) // job.images))
         chunk = round_up(-(-job.units // shares), BLOCK)
-        numbers = [0, job.images, job.units, chunk, len(job.calls)]
+        threads = min(len(scratch), job.images * -(-job.units // chunk))
+        numbers = [threads, job.images, job.units, chunk, len(job.calls), *[0] * threads]
         for address, operands in job.calls:
             numbers += [address, len(operands), *(n for operand in operands for n in operand)]
         table, sizes = np.array(numbers, np.int64), np.array(job.sizes, np.int64)
@@ -99,7 +109,6 @@ class Team:
             own = scratch[thread].ctypes.data
             self._loop(table.ctypes.data, sizes.ctypes.data, thread, job.listing, own)
 
-        threads = min(len(scratch), job.images * -(-job.units // chunk))
         helping = [self._helpers.submit(work, thread) for thread in range(1, threads)]
         work(0)
         for helper in helping:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from hsr_export.lowering import preparation
+from hsr_export.lowering.linear_chains import fold_linear_chain
 from hsr_export.rewrites import folds, simplify
 from hsr_export.rewrites.editing import rewrite, to_proto
 from small_graphs import assert_same_function, graph_of, runner, shuffled
@@ -32,6 +33,7 @@ FITS = [
     (folds.merge_summed_convs, lambda b, x: b("Add", b.conv(x, 4, 8), b.conv(b("Abs", x), 4, 8))),
     (folds.activate_before_shuffle, lambda b, x: b("LeakyRelu", shuffled(b, x), alpha=0.2)),
     (preparation.pool_before_pointwise, lambda b, x: b.channel_gate(b.conv(x, 4, 5, (1, 1)))),
+    (fold_linear_chain, lambda b, x: b.conv(b.conv(x, 4, 9), 9, 3)),
 ]
 MISSES = [
     (folds.fold_residual_scale, reused),
@@ -39,6 +41,7 @@ MISSES = [
     (folds.fold_pointwise_conv, lambda b, x: b.conv(b.conv(x, 4, 4, (1, 1)), 4, 4)),
     (folds.merge_summed_convs, lambda b, x: b("Add", b.conv(x, 4, 8), b.conv(x, 4, 8, dilation=2))),
     (preparation.pool_before_pointwise, lambda b, x: b.channel_gate(b.conv(x, 4, 5))),
+    (fold_linear_chain, lambda b, x: b.conv(b.conv(x, 4, 4), 4, 4)),
 ]
 
 
