@@ -1,5 +1,8 @@
 """Missing pixels. Inside the runtime they are NaN, whatever marked them in the file."""
 
+from collections.abc import Iterator
+from itertools import pairwise, product
+
 import numpy as np
 
 from hsr_runtime.arrays import Array, Floats, Mask
@@ -58,15 +61,45 @@ def sum_3x3(planes: Array) -> Array:
     return total
 
 
+def runs_with_gaps(missing: Mask) -> Iterator[slice]:
+    """Runs of adjacent bands that miss the same pixels. Most scenes have one run, or none."""
+    flat = missing.reshape(len(missing), -1)
+    if flat.any():
+        changes = np.flatnonzero((flat[1:] != flat[:-1]).any(axis=1)) + 1
+        edges = pairwise([0, *changes.tolist(), len(flat)])
+        yield from (slice(start, stop) for start, stop in edges if flat[start].any())
+
+
 def fill_gaps(values: Floats, missing: Mask, band_mean: Array) -> None:
     """Fill (bands, ..., h, w) in place: from valid neighbours near a gap's edge, else the mean."""
-    for band in np.flatnonzero(missing.reshape(len(missing), -1).any(axis=1)):
-        plane, gap = values[band], missing[band]
-        if not gap.all():
-            plane[gap] = 0
-            for _ in range(FILL_REACH):
-                neighbours = sum_3x3((~gap).view(np.uint8))
-                edge = gap & (neighbours > 0)
-                plane[edge] = sum_3x3(plane)[edge] / neighbours[edge]
-                gap = gap & ~edge
-        plane[gap] = band_mean[band]
+    for bands in runs_with_gaps(missing):
+        planes, gap = values[bands], missing[bands.start].copy()
+        np.copyto(planes, 0, where=gap)
+        for _ in range(FILL_REACH):
+            neighbours = sum_3x3((~gap).view(np.uint8))
+            edge = np.flatnonzero(gap & (neighbours > 0))
+            if not edge.size:
+                break
+            means = _sums_around(planes, edge) / neighbours.flat[edge]
+            planes[np.index_exp[:] + np.unravel_index(edge, gap.shape)] = means
+            gap.flat[edge] = False
+        np.copyto(planes, band_mean[bands].reshape(-1, *[1] * gap.ndim), where=gap)
+
+
+def _sums_around(planes: Floats, places: Array) -> Floats:
+    """`sum_3x3` of each band at these flat places, where the planes hold zero."""
+    height, width = planes.shape[-2:]
+    pixels, rows, columns = (
+        planes.reshape(len(planes), -1),
+        places // width % height,
+        places % width,
+    )
+    # A step beyond the image reads the place itself.
+    ups, lefts = (
+        [(-1, at > 0), (0, True), (1, at < size - 1)]
+        for at, size in ((rows, height), (columns, width))
+    )
+    total = np.zeros((len(planes), len(places)), planes.dtype)
+    for (down, has_row), (right, has_column) in product(ups, lefts):
+        total += pixels.take(places + (down * width + right) * (has_row & has_column), axis=1)
+    return total

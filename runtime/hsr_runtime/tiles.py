@@ -9,7 +9,14 @@ from hsr_runtime.arrays import Array, Floats, Mask
 from hsr_runtime.bands import BandMap
 from hsr_runtime.cubes import Cube
 from hsr_runtime.encoding import Encoding
-from hsr_runtime.nodata import FILL_REACH, fill_gaps, physical_zero, read_values, sum_3x3
+from hsr_runtime.nodata import (
+    FILL_REACH,
+    fill_gaps,
+    physical_zero,
+    read_values,
+    runs_with_gaps,
+    sum_3x3,
+)
 from hsr_runtime.resample import BICUBIC_REACH, enlarge, shrink
 from hsr_runtime.spec import ModelSpec
 from hsr_runtime.windows import Window
@@ -63,15 +70,16 @@ class TileJob:
     @cached_property
     def uniform(self) -> tuple[Array, ...]:
         """The area's pixels around which all bands have one value, such as an undeclared fill."""
+        # Gaps are filled with one value too, but they are masked afterwards.
+        shown = True if self.back_project else ~self.missing.all(axis=0)
         for band in self.raw[self.constant.argmin()][None], self.raw:
             centre = band[:, 1:-1, 1:-1]
             differs = (band[:, 2:, 1:-1] != centre) | (band[:, :-2, 1:-1] != centre)
             differs |= (band[:, 1:-1, 2:] != centre) | (band[:, 1:-1, :-2] != centre)
-            same = ~sum_3x3(np.logical_or.reduce(differs))[1:-1, 1:-1]
+            same = ~sum_3x3(np.logical_or.reduce(differs))[1:-1, 1:-1] & shown
             if not same.any():
                 break  # one band is usually enough to tell
-        # Gaps are filled with one value too, but they are masked afterwards.
-        return np.nonzero(same if self.back_project else same & ~self.missing.all(axis=0))
+        return np.nonzero(same)
 
     def store(self, bands: slice, values: Floats) -> None:
         """Take some bands of the finished area. `values` may be changed, and is not kept."""
@@ -92,9 +100,9 @@ class TileJob:
             values += self.zero[bands]
         target, missing = self.output[bands], self.missing[bands]
         self.encoding.write(values, target)
-        for band in np.flatnonzero(missing.any(axis=(1, 2))):
-            gaps = missing[band].repeat(self.scale, axis=1).repeat(self.scale, axis=0)
-            np.copyto(target[band], self.encoding.dtype.type(self.encoding.gap_value), where=gaps)
+        for run in runs_with_gaps(missing):
+            gaps = missing[run.start].repeat(self.scale, axis=1).repeat(self.scale, axis=0)
+            np.copyto(target[run], self.encoding.dtype.type(self.encoding.gap_value), where=gaps)
 
 
 @dataclass(frozen=True)

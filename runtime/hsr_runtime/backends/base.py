@@ -111,7 +111,10 @@ class Backend(ABC):
     def _detail_of(self, job: TileJob, context: Floats) -> Floats:
         if job.known_detail is not None:
             return job.known_detail
-        return self.detail(job.keys[None], context)[0, :, *job.detail_window.slices]
+        return self._detail_within(job.keys[None], context, job.detail_window)[0, ...]
+
+    def _detail_within(self, keys: Floats, context: Floats, window: Window) -> Floats:
+        return self.detail(keys, context)[..., *window.slices]
 
     def _finish_strip(self, mix: Floats, strip: TileJob) -> None:
         assert strip.known_detail is not None

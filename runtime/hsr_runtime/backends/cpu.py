@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+from hsr_runtime.arrays import Floats
 from hsr_runtime.backends.base import Backend, BackendOptions, usable_cores
 from hsr_runtime.backends.graphs import GraphBackend, Runner
 from hsr_runtime.bundle import Bundle
 from hsr_runtime.errors import BackendError, needs_extra
+from hsr_runtime.windows import Window
 
 with needs_extra("cpu", "the cpu backend"):
     from hsr_runtime.kernels.buffers import Buffers
     from hsr_runtime.kernels.executable import Executable
     from hsr_runtime.kernels.finish import FinishRunner
+    from hsr_runtime.kernels.margins import Margins
     from hsr_runtime.kernels.team import Team
 
 THREADS_PER_TILE = 4
@@ -38,6 +41,12 @@ class CpuBackend(GraphBackend):
         threads = self.threads if role == "survey" else -(-self.threads // self.lanes)
         program = self.bundle.read(name)
         return Executable(program, threads, self._team, self._buffers), precision
+
+    def _detail_within(self, keys: Floats, context: Floats, window: Window) -> Floats:
+        run = self.runner("tile")
+        assert isinstance(run, Executable)
+        margins = Margins.around(window, *(self.spec.scale * side for side in keys.shape[2:]))
+        return run({"keys": keys, "context": context}, margins)["detail"][..., *window.slices]
 
     @property
     def description(self) -> str:

@@ -4,18 +4,42 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from hsr_runtime.arrays import Array, Floats
 from hsr_runtime.kernels.code import Code, Index, Int, Pointer, Variable, Vector
 from hsr_runtime.kernels.layer import BLOCK, LINE, Emit, Form, Layer, Size, padded_to
+from hsr_runtime.kernels.margins import Margins
 from hsr_runtime.kernels.products import BandProduct, ChannelProduct, Points
 from hsr_runtime.kernels.winograd import Transforms, at_points, transforms
+from hsr_runtime.windows import Window
 
 PATCH = 8
 """The side of the square of pixels from which a cell of results is made."""
+
+
+class _Span(NamedTuple):
+    """Some rows or columns."""
+
+    start: Int
+    length: Int
+
+    def holds(self, index: Int) -> Int:
+        return (index - self.start).indexes(self.length)
+
+    def grown(self, reach: int, limit: Int) -> "_Span":
+        start = (self.start - reach).at_least(0)
+        return _Span(start, (self.start + self.length + reach).at_most(limit) - start)
+
+
+class _Region(NamedTuple):
+    """A part of an image that is `width` pixels wide."""
+
+    rows: _Span
+    columns: _Span
+    width: Int
 
 
 @dataclass(frozen=True)
@@ -98,8 +122,11 @@ class Conv(PixelConv):
         ((height, width),) = sources
         return height * self.shuffle, width * self.shuffle
 
-    def units(self, source: Size, output: Size) -> int:
-        return math.prod(-(-length // len(self._axis.output)) for length in source)
+    def part(self, source: Size, output: Size, unneeded: Margins) -> Window:
+        return unneeded.before(self.shuffle).inside(*source)
+
+    def units(self, part: Window) -> int:
+        return math.prod(-(-length // len(self._axis.output)) for length in part[2:])
 
     @property
     def most_units(self) -> int:
@@ -132,19 +159,24 @@ class Conv(PixelConv):
 
     def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
         x, weights, bias = operands
-        size, side = (code.sizes.int_at(0), code.sizes.int_at(1)), len(self._axis.output)
-        points, across = Points(code.scratch, self._stride), (size[1] + (side - 1)) // side
+        height, width, top, left, tall, wide = (code.sizes.int_at(i) for i in range(6))
+        made, reach = _Region(_Span(top, tall), _Span(left, wide), width), self.taps // 2
+        # Beyond this the source may hold anything, and one NaN would spoil a whole cell.
+        read = _Region(made.rows.grown(reach, height), made.columns.grown(reach, width), width)
+        side, points = len(self._axis.output), Points(code.scratch, self._stride)
+        across = (wide + (side - 1)) // side
 
-        def corner(cell: Int) -> tuple[Int, Int]:
-            return (code.first + cell) // across * side, (code.first + cell) % across * side
+        def corner(cell: Index) -> tuple[Int, Int]:
+            index = code.first + cell
+            return top + index // across * side, left + index % across * side
 
         with code.loop(code.count) as cell:
-            self._to_points(code, x, size, corner(cell), points, cell)
-        top, left = corner(code.int(0))
-        product = self._fetching_ahead(code, x, (top + side + 1) * size[1] + left * side)
+            self._to_points(code, x, read, corner(cell), points, cell)
+        row, column = corner(0)
+        product = self._fetching_ahead(code, x, (row + side + 1) * width + column * side)
         points.multiply(code, product, PATCH**2, code.count, weights)
         with code.loop(code.count) as cell:
-            self._from_points(code, bias, size, corner(cell), points, cell, emit)
+            self._from_points(code, bias, made, corner(cell), points, cell, emit)
 
     def _fetching_ahead(self, code: Code, x: Pointer, pixel: Int) -> ChannelProduct | BandProduct:
         """The product, made to fetch this chunk's share of the next row of cells, from `pixel` on.
@@ -173,12 +205,12 @@ class Conv(PixelConv):
         self,
         code: Code,
         x: Pointer,
-        size: tuple[Int, Int],
+        region: _Region,
         corner: tuple[Int, Int],
         points: Points,
         cell: Int,
     ) -> None:
-        form, axis, (height, width) = self.sources[0], self._axis, size
+        form, axis, (rows, columns, width) = self.sources[0], self._axis, region
         lanes, zeros = self.lanes(form), code.zeros(form.padded)
         top, left = (start - self.taps // 2 for start in corner)
         following = form.padded if form.bands > 1 else len(axis.output) * form.floats
@@ -186,9 +218,9 @@ class Conv(PixelConv):
             home = form.place(cell, band)
             with code.loop(PATCH) as row:
                 first = x + form.place((top + row) * width + left, band)
-                is_inside = (top + row).indexes(height)
+                is_inside = rows.holds(top + row)
                 pixels = [
-                    (is_inside & (left + i).indexes(width)).either(first + i * form.floats, zeros)
+                    (is_inside & columns.holds(left + i)).either(first + i * form.floats, zeros)
                     for i in range(PATCH)
                 ]
                 target = points.inputs(row * PATCH) + home
@@ -209,13 +241,13 @@ class Conv(PixelConv):
         self,
         code: Code,
         bias: Pointer,
-        size: tuple[Int, Int],
+        region: _Region,
         corner: tuple[Int, Int],
         points: Points,
         cell: Int,
         emit: Emit,
     ) -> None:
-        form, axis, (height, width), (top, left) = self._sums, self._axis, size, corner
+        form, axis, (rows, columns, width), (top, left) = self._sums, self._axis, region, corner
         lanes, shuffle, padded = self.lanes(self.output), self.shuffle, self.output.padded
         with code.loop(form.bands) as band:
             home = form.place(cell, band)
@@ -226,7 +258,7 @@ class Conv(PixelConv):
                 for place, value in zip(places, values, strict=False):
                     place.store(value)
             with (
-                code.loop((height - top).at_most(len(axis.output))) as row,
+                code.loop((rows.start + rows.length - top).at_most(len(axis.output))) as row,
                 code.loop(shuffle) as down,
                 code.loop(shuffle) as right,
             ):
@@ -237,5 +269,5 @@ class Conv(PixelConv):
                     sums = [(first + i * points.stride).load(lanes) for i in range(PATCH)]
                     offset = (bias + subpixel + channel).load(lanes)
                     for i, value in enumerate(axis.to_outputs(sums)):
-                        with code.when(left + i < width):
+                        with code.when(columns.holds(left + i)):
                             emit(pixel + i * shuffle, band, channel, value + offset)

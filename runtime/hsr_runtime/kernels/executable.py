@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hsr_runtime.arrays import Floats
@@ -10,6 +10,7 @@ from hsr_runtime.errors import BackendError, ModelError
 from hsr_runtime.kernels.actions import Action, Actions
 from hsr_runtime.kernels.buffers import Buffers
 from hsr_runtime.kernels.compiler import Registers, host_registers
+from hsr_runtime.kernels.margins import Margins, unneeded
 from hsr_runtime.kernels.stages import Image, Run, Stage
 from hsr_runtime.kernels.team import Team
 from hsr_runtime.program import Program, Step
@@ -65,20 +66,24 @@ class Executable:
         try:
             program = Program.from_bytes(data)
             actions = Actions(program.constants, threads, registers or host_registers())
-            self._turns, self._outputs = _turns(program, actions), program.outputs
+            self._turns = _turns(program, actions)
+            self._program = replace(program, constants={})
         except (*_MALFORMED, zipfile.BadZipFile) as error:
             raise ModelError(
                 f"the bundle's CPU program is malformed ({error!r}): export it again"
             ) from error
 
-    def __call__(self, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
-        run = self._new_run(dict(inputs))
+    def __call__(
+        self, inputs: Mapping[str, Floats], margins: Margins | None = None
+    ) -> dict[str, Floats]:
+        """The outputs' `margins` may be left holding anything."""
         try:
+            run = self._new_run(dict(inputs), unneeded(self._program, margins or Margins()))
             for turn in self._turns:
                 turn.action(run)
                 for name in turn.spent:
                     if isinstance(value := run.values.pop(name, None), Image):
                         run.buffers.give_back(value.buffer)
-            return {name: run.values[name] for name in self._outputs}
+            return {name: run.values[name] for name in self._program.outputs}
         except _MALFORMED as error:
             raise BackendError(f"the CPU program failed: {error}") from error

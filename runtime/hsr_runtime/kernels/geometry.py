@@ -1,6 +1,5 @@
 """Layers that move pixels: between ONNX's layout and ours, and between resolutions."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import ClassVar
 from hsr_runtime.kernels.code import Code, Int, Pointer
 from hsr_runtime.kernels.layer import BLOCK, NARROWEST, Emit, Layer, Size
 from hsr_runtime.kernels.winograd import weighted_sum
+from hsr_runtime.windows import Window
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class _Moving(Layer):
 
     by_pixel: ClassVar[bool] = False
 
-    def units(self, source: Size, output: Size) -> int:
-        return math.prod(output)
+    def units(self, part: Window) -> int:
+        return part.pixels
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Resampling(_Moving):
 
     def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
         x, form, lanes = operands[0], self.output, self.lanes(self.output)
-        height, width, _, across = (code.sizes.int_at(i) for i in range(4))
+        height, width, *_, across = (code.sizes.int_at(i) for i in range(6))
         weights = [down * right for down, right in product(self.weights, repeat=2)]
         with code.loop(code.first + code.count, start=code.first) as pixel:
             rows, columns = (

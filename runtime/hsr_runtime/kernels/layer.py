@@ -15,7 +15,8 @@ import numpy as np
 from hsr_runtime.arrays import Array, Floats
 from hsr_runtime.kernels.code import Code, Index, Pointer, Vector
 from hsr_runtime.kernels.compiler import Kernel, Registers
-from hsr_runtime.windows import round_up
+from hsr_runtime.kernels.margins import Margins
+from hsr_runtime.windows import Window, round_up
 
 NARROWEST = 8
 """Lanes in the narrowest vector."""
@@ -89,7 +90,7 @@ def padded_to(array: Array, length: int, axis: int = -1) -> Array:
 class Layer(Kernel):
     """Its operands are its sources, its tables, those of its `then` steps, and its output.
 
-    Its sizes are the height and width of its first source, and those of its output. A layer that
+    Its sizes are the height and width of its first source, and then its `part`. A layer that
     works pixel by pixel is given operands that start at its first pixel.
     """
 
@@ -112,9 +113,13 @@ class Layer(Kernel):
         (size,) = set(sources)
         return size
 
-    def units(self, source: Size, output: Size) -> int:
+    def part(self, source: Size, output: Size, unneeded: Margins) -> Window:
+        """The pixels that it works through. Results elsewhere are left as they were."""
+        return Window(0, 0, *output)
+
+    def units(self, part: Window) -> int:
         """How many units of work one image is."""
-        return round_up(math.prod(output), BLOCK)
+        return round_up(part.pixels, BLOCK)
 
     @property
     def most_units(self) -> int:

@@ -12,6 +12,7 @@ from hsr_runtime.kernels.buffers import Buffers, aligned
 from hsr_runtime.kernels.compiler import compiled
 from hsr_runtime.kernels.geometry import Transposition
 from hsr_runtime.kernels.layer import BLOCK, LINE, Form, Layer, Size
+from hsr_runtime.kernels.margins import Margins
 from hsr_runtime.kernels.team import Call, Job, Operand, Team
 from hsr_runtime.windows import round_up
 
@@ -49,6 +50,7 @@ class Run:
 
     values: dict[str, Any]
     """Images, and arrays in ONNX's layout."""
+    unneeded: Mapping[str, Margins]
     team: Team
     threads: int
     buffers: Buffers
@@ -147,13 +149,14 @@ class Stage:
                 made = Image.new(run.buffers, source.batch, size, bound.layer.output)
                 run.values[bound.output] = made
             calls.append(Call(bound.address, [*operands, image(bound.output, size)]))
-        units, memory = first.layer.units(source.size, size), (dict(run.values), tables, local)
-        run.do(layers, Job(calls, (source.size, size), source.batch, units, most, memory))
+        part = first.layer.part(source.size, size, run.unneeded.get(first.output, Margins()))
+        units, memory = first.layer.units(part), (dict(run.values), tables, local)
+        run.do(layers, Job(calls, (*source.size, *part), source.batch, units, most, memory))
         run.buffers.give_back(local)
 
 
 def transpose(run: Run, layer: Transposition, planes: Floats, image: Image) -> None:
     operands = [Operand(planes.ctypes.data, planes[0].size), image.operand(by_pixel=False)]
     call = Call(compiled(layer).address, operands[::-1] if layer.to_planes else operands)
-    sizes, units = (image.size, image.size), math.prod(image.size)
+    sizes, units = image.size, math.prod(image.size)
     run.do([layer], Job([call], sizes, image.batch, units, layer.most_units, (planes, image)))

@@ -11,7 +11,7 @@ import numpy as np
 from hsr_runtime.arrays import Floats
 from hsr_runtime.kernels.code import Code, Int, Variable
 from hsr_runtime.kernels.compiler import Kernel, compiled
-from hsr_runtime.kernels.layer import BLOCK, LINE, Size
+from hsr_runtime.kernels.layer import BLOCK, LINE
 from hsr_runtime.windows import round_up
 
 HEADER = 5
@@ -68,7 +68,7 @@ class _ChunkLoop(Kernel):
 
 class Job(NamedTuple):
     calls: Sequence[Call]
-    sizes: tuple[Size, Size]
+    sizes: Sequence[int]
     images: int
     units: int
     most_units: int

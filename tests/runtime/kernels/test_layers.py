@@ -10,6 +10,7 @@ from hsr_runtime.kernels import winograd
 from hsr_runtime.kernels.buffers import Buffers, aligned
 from hsr_runtime.kernels.compiler import Registers
 from hsr_runtime.kernels.executable import Executable
+from hsr_runtime.kernels.margins import Margins
 from hsr_runtime.program import Program
 from small_graphs import SIZES, assert_same_function, graph_of, shuffled
 
@@ -142,6 +143,24 @@ def test_what_no_kernel_does_runs_as_onnx_between_them():
         return b.conv(b.conv(steep, 4, 4, (9, 9)), 4, 4)
 
     assert ops(steps_of(layers, 4)) == ["Conv", "Onnx", "Conv"]
+
+
+@given(st.tuples(*[st.integers(0, 25)] * 4))
+def test_margins_are_skipped_and_the_rest_is_unchanged(sides):
+    def layers(b, x):
+        first = b.conv(x, 2, 8)
+        wide = b.conv(b("Mul", b.conv(b("Relu", first), 8, 8, (5, 5)), first), 8, 8)
+        return b.conv(shuffled(b, b.conv(b("Add", wide, first), 8, 12)), 3, 2)
+
+    x = {"x": np.random.default_rng(0).standard_normal((2, 2, 26, 29), np.float32)}
+    run, margins = (
+        Executable(lower(graph_of(layers, 2)), 2, None, HostileBuffers()),
+        Margins(*sides),
+    )
+    part, whole = margins.inside(52, 58), run(x)["y"]
+    cropped = run(x, margins)["y"]
+    np.testing.assert_allclose(cropped[..., *part.slices], whole[..., *part.slices], atol=5e-4)
+    assert np.isnan(cropped[0, 0]).sum() == 52 * 58 - part.pixels
 
 
 def run_after_identity(op, values):
