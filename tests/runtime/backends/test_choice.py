@@ -1,4 +1,5 @@
 import logging
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -50,14 +51,19 @@ def test_a_missing_backend_gives_the_line_that_installs_it(bundle, monkeypatch):
     monkeypatch.setattr(installation, "find_spec", lambda name: None)
     with pytest.raises(BackendError, match=r"pip install '\.\[tensorrt\]'"):
         Upscaler(bundle, backend="tensorrt")
-    for name in [name for name in sys.modules if "hsr_runtime.kernels" in name]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delitem(sys.modules, "hsr_runtime.backends.cpu", raising=False)
-    monkeypatch.setitem(sys.modules, "llvmlite", None)
-    with pytest.raises(BackendError, match=r"pip install '\.\[cpu\]'"):
-        Upscaler(bundle, backend="cpu")
     with pytest.raises(BackendError, match="no backend is named 'metal'"):
         Upscaler(bundle, backend="metal")
+
+
+@pytest.mark.parametrize("library", ["llvmlite", "onnxruntime"])
+def test_the_cpu_backend_names_its_extra(exported, library):
+    script = (
+        f"import sys, numpy, hsr_runtime; sys.modules['{library}'] = None\n"
+        "hsr_runtime.Upscaler(sys.argv[1], backend='cpu').upscale(numpy.ones((7, 8, 8)))"
+    )
+    line = [sys.executable, "-c", script, exported("pudpn-keys")]
+    said = subprocess.run(line, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert re.search(rf"BackendError: .*{library}.* pip install '\.\[cpu\]'", said)
 
 
 def test_the_cpu_backend_refuses_a_device(bundle):
