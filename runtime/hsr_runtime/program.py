@@ -1,4 +1,4 @@
-"""A program: a graph as the steps that the CPU's kernels run. docs/bundle.md has the format."""
+"""A program: a graph as the steps that the CPU's kernels run. docs/kernels.md has the format."""
 
 import io
 import json

@@ -1,7 +1,5 @@
 """Putting a graph's work in order, with as few changes between kernels and ONNX as it allows."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -21,10 +19,6 @@ def _reads(work: Work) -> list[ir.Value]:
         return operands(work)
     given = *work.sources, *work.parameters, *(operand for _, operand in work.then)
     return [value for value in given if isinstance(value, ir.Value)]
-
-
-def _makes(work: Work) -> Iterable[ir.Value]:
-    return work.outputs if isinstance(work, ir.Node) else [work.output]
 
 
 def _is_onnx(work: Work) -> bool:
@@ -103,7 +97,7 @@ class Schedule:
             ready = all(x in made or x in self._plain or x in self._packed for x in _reads(work))
             if ready and isinstance(work, ir.Node) and _is_onnx(work):
                 nodes.append(work)
-                made.update(_makes(work))
+                made.update(work.outputs)
             else:
                 rest.append(work)
         wanted = {*self._model.graph.outputs, *(x for work in rest for x in _reads(work))}

@@ -1,7 +1,7 @@
 """Convolutions that keep an image's size and pad it with zeros."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -40,6 +40,24 @@ class _Region(NamedTuple):
     rows: _Span
     columns: _Span
     width: Int
+
+
+def _down_columns(
+    code: Code,
+    point: Callable[[Index], Pointer],
+    home: Index,
+    stride: int,
+    form: Form,
+    lanes: int,
+    transform: Callable[[Sequence[Vector]], list[Vector]],
+) -> None:
+    """Transform each column of one patch's points in place. The results may be fewer."""
+    with code.loop(PATCH) as column, code.loop(form.padded, lanes) as channel:
+        first = point(column) + (home + channel)
+        places = [first + i * PATCH * stride for i in range(PATCH)]
+        values = transform([place.load(lanes) for place in places])
+        for place, value in zip(places, values, strict=False):
+            place.store(value)
 
 
 @dataclass(frozen=True)
@@ -230,12 +248,7 @@ class Conv(PixelConv):
                     samples = [(pixel + channel).load(lanes) for pixel in pixels]
                     for i, value in enumerate(axis.of_samples(samples)):
                         (target + channel + i * points.stride).store(value)
-            with code.loop(PATCH) as column, code.loop(form.padded, lanes) as channel:
-                first = points.inputs(column) + (home + channel)
-                places = [first + i * PATCH * points.stride for i in range(PATCH)]
-                values = axis.of_samples([place.load(lanes) for place in places])
-                for place, value in zip(places, values, strict=True):
-                    place.store(value)
+            _down_columns(code, points.inputs, home, points.stride, form, lanes, axis.of_samples)
 
     def _from_points(
         self,
@@ -251,12 +264,7 @@ class Conv(PixelConv):
         lanes, shuffle, padded = self.lanes(self.output), self.shuffle, self.output.padded
         with code.loop(form.bands) as band:
             home = form.place(cell, band)
-            with code.loop(PATCH) as column, code.loop(form.padded, lanes) as channel:
-                first = points.products(column) + (home + channel)
-                places = [first + i * PATCH * points.stride for i in range(PATCH)]
-                values = axis.to_outputs([place.load(lanes) for place in places])
-                for place, value in zip(places, values, strict=False):
-                    place.store(value)
+            _down_columns(code, points.products, home, points.stride, form, lanes, axis.to_outputs)
             with (
                 code.loop((rows.start + rows.length - top).at_most(len(axis.output))) as row,
                 code.loop(shuffle) as down,

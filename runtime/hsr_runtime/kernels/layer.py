@@ -80,10 +80,9 @@ BINARY: dict[str, Callable[[Vector, Vector], Vector]] = {
 UNARY: dict[str, Callable[[Vector], Vector]] = {"Relu": lambda x: x.at_least(0), "Sigmoid": sigmoid}
 
 
-def padded_to(array: Array, length: int, axis: int = -1) -> Array:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = 0, length - array.shape[axis]
-    return np.pad(array, widths)
+def padded_to(array: Array, length: int) -> Array:
+    """With zeros, along the last axis."""
+    return np.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, length - array.shape[-1])])
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ from hsr_runtime.kernels.team import Call, Job, Operand, Team
 from hsr_runtime.windows import round_up
 
 
+def _image_floats(size: Size, form: Form) -> int:
+    return round_up(math.prod(size), BLOCK) * form.floats
+
+
 class Image(NamedTuple):
     buffer: Floats
     batch: int
@@ -25,13 +29,12 @@ class Image(NamedTuple):
 
     @classmethod
     def new(cls, buffers: Buffers, batch: int, size: Size, form: Form) -> "Image":
-        floats = round_up(math.prod(size), BLOCK) * form.floats
-        return cls(buffers.take(batch * floats), batch, size, form)
+        return cls(buffers.take(batch * _image_floats(size, form)), batch, size, form)
 
     @property
     def floats(self) -> int:
         """From one image of the batch to the next."""
-        return round_up(math.prod(self.size), BLOCK) * self.form.floats
+        return _image_floats(self.size, self.form)
 
     @property
     def pixels(self) -> Floats:
