@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 from scipy.ndimage import convolve, maximum_filter, minimum_filter, uniform_filter
 
-from hsr_runtime.kernels.pixels import balance, deblur, gains
+from hsr_runtime.kernels.pixels import balance, deblur, gains, stencils
 from hsr_runtime.resample import enlarge, enlarging_taps, shrink
 from hsr_runtime.scene.nodata import FILL_REACH
 from real_scenes import blocks
@@ -50,11 +50,11 @@ def _fills(values, survey):
     return found & ~np.isnan(values)
 
 
-def _deblurred_across(values, gaps, weights, units):
+def _deblurred_across(sharp, values, gaps, weights, units):
     def padded(planes, *widths, **how):
         return np.pad(planes, [(0, 0), (0, 0), widths], **how)
 
-    steps, width = np.diff(padded(values, 2, 3, mode="symmetric")), values.shape[2]
+    steps, width = np.diff(padded(sharp, 2, 3, mode="symmetric")), values.shape[2]
     step = {far: steps[..., far + 2 : far + 2 + width] for far in range(-2, 3)}
     flows = sum(weights[:, abs(far), None, None] * each for far, each in step.items())
     most = deblur.STEEPEST * (abs(step[0]) + np.minimum(abs(step[-1]), abs(step[1])))
@@ -65,11 +65,12 @@ def _deblurred_across(values, gaps, weights, units):
     darkest = minimum_filter(values, (1, 1, 3))
     owed = np.maximum(flows[..., :-1], 0) - np.minimum(flows[..., 1:], 0)
     paid = padded(_share(values - darkest + np.abs(darkest) / 2, owed), 1, 1)
-    return values + np.diff(flows * np.where(flows > 0, paid[..., 1:], paid[..., :-1]))
+    afforded = flows * np.where(flows > 0, paid[..., 1:], paid[..., :-1])
+    return sharp + np.diff(flows), values + np.diff(afforded)
 
 
 def decoded(stored, settings):
-    """Values from physical zero with their gaps and fills filled, and where each of those were."""
+    """Filled values from physical zero, deblurred freely and above a floor; the gaps; the fills."""
     data, decoding = np.ma.getdata(stored), settings.decoding
     missing = np.ma.getmaskarray(stored) | ~(np.abs(data.astype(float)) <= 1e36)
     if decoding.nodata is not None:
@@ -84,13 +85,13 @@ def decoded(stored, settings):
         )
         values = np.where(known, values, total / np.where(count, count, np.nan))
     mean = settings.survey.bands.mean[:, None, None]
-    values = np.where(np.isnan(values), mean, values)
+    sharp = values = np.where(np.isnan(values), mean, values)
     if correction := settings.survey.correction:
         gaps = missing | is_fill
         for weights, units in zip(correction.weights, correction.units, strict=True):
-            values, gaps = values.swapaxes(1, 2), gaps.swapaxes(1, 2)
-            values = _deblurred_across(values, gaps, weights, units)
-    return values, missing, is_fill
+            sharp, values, gaps = (each.swapaxes(1, 2) for each in (sharp, values, gaps))
+            sharp, values = _deblurred_across(sharp, values, gaps, weights, units)
+    return sharp, values, missing, is_fill
 
 
 def _keys_and_levels(values, survey):
@@ -111,12 +112,31 @@ def keys_of(stored, settings):
     return np.divide(*_keys_and_levels(decoded(stored, settings)[0], settings.survey))
 
 
-def _gains(values, keys, levels, detail, survey):
+def _crossed(planes):
+    """(height, width, planes, 5)"""
+    _, height, width = planes.shape
+    wide = np.pad(planes, [(0, 0), (1, 1), (1, 1)], "symmetric")
+    return np.transpose(
+        [wide[:, 1 + y :, 1 + x :][:, :height, :width] for y, x in stencils.CROSS], (2, 3, 1, 0)
+    )
+
+
+def _stencilled(detail, keys, levels):
+    """The part of each key's detail that the fine structure nearby can make."""
+    (count, height, width), scale = keys.shape, detail.shape[1] // keys.shape[1]
+    fine = _crossed(_fine(keys))
+    seen = fine / levels.transpose(1, 2, 0)[..., None]
+    ridge = stencils.RIDGE * np.square(seen).sum(axis=(2, 3), keepdims=True) + 1e-20
+    weights = np.linalg.solve(seen.swapaxes(2, 3) @ seen + ridge * np.eye(5), seen.swapaxes(2, 3))
+    cells = detail.reshape(count, height, scale, width, scale)
+    return np.einsum("hwjk,khywx->jhywx", fine @ weights, cells).reshape(detail.shape)
+
+
+def _gains(values, keys, levels, survey):
     def energy(planes, side):
         return _box(np.square(planes).sum(axis=0, keepdims=True), side)
 
-    guards, scale = survey.guards, detail.shape[1] // keys.shape[1]
-    contrast = energy(_fine(keys), 5)
+    guards, contrast = survey.guards, energy(_fine(keys), 5)
     blank = gains.QUIETEST**2 * energy(levels, 1) + gains.NOISE_MARGIN * guards.key_noise
     chequer = energy(_filtered(keys, [1, -2, 1], [1, -2, 1]) / 6, 7)
     slope = sum(energy(_filtered(keys, *x) / 2, 7) for x in ([[1], [1, 0, -1]], [[1, 0, -1], [1]]))
@@ -124,7 +144,6 @@ def _gains(values, keys, levels, detail, survey):
     fade = _share(contrast - blank, contrast) * _share(
         noise * slope - chequer, (noise - real) * slope
     )
-    fade *= _share(gains.MOST_DETAIL * contrast, shrink(energy(detail, 1), scale, "area"))
     own, predicted = _fine(values), np.tensordot(survey.bands.mix, _fine(keys), 1)
     xx, xy, yy = (
         _filtered(product, [1] * 3, [1] * 3) for product in (own**2, own * predicted, predicted**2)
@@ -132,9 +151,11 @@ def _gains(values, keys, levels, detail, survey):
     return guards.trust * fade * _share(gains.SLACK * xy * np.abs(xy), yy * np.maximum(xx, yy))
 
 
-def _balanced_means(values, linear, floor, is_valid):
+def _balanced_means(values, linear, added, floor, is_valid):
     scale = linear.shape[1] // values.shape[1]
-    means = np.maximum(shrink(linear, scale, "area"), values - balance.MOST_LENT * (values - floor))
+    means, borrowed = (shrink(each, scale, "area") for each in (linear, added))
+    means -= np.maximum(borrowed - balance.MOST_BORROWED * (_box(values) - floor), 0)
+    means = np.maximum(means, values - balance.MOST_LENT * (values - floor))
     taps = enlarging_taps(scale).mean(axis=0)
     taken, given = (_filtered(planes, taps, taps) for planes in (values * is_valid, 1.0 * is_valid))
     debts = (means - values - (taken - values * given)) * is_valid
@@ -159,26 +180,27 @@ def _settled(result, means, floor, ceiling):
 
 def result_of(stored, detail, settings):
     """In stored units and float64, neither rounded nor saturated, with NaN where it is missing."""
-    (values, missing, is_fill), survey = decoded(stored, settings), settings.survey
+    (sharp, values, missing, is_fill), survey = decoded(stored, settings), settings.survey
     scale, zero = detail.shape[1] // stored.shape[1], settings.decoding.zero[:, None, None]
-    keys, levels = _keys_and_levels(values, survey)
-    detail = detail * blocks(levels, scale)
+    keys, levels = _keys_and_levels(sharp, survey)
+    if survey.guards:
+        detail = _stencilled(detail, keys, levels)
     added = np.tensordot(survey.bands.mix, detail, 1)
     if survey.guards:
-        added *= blocks(_gains(values, keys, levels, detail, survey), scale)
+        added *= blocks(_gains(sharp, keys, levels, survey), scale)
     darkest = minimum_filter(values, (1, 3, 3))
     floor = darkest - np.abs(darkest) / 2
-    linear = enlarge(values, scale) + added
+    linear = enlarge(sharp, scale) + added
     if settings.back_project:
-        step = values - shrink(
+        step = sharp - shrink(
             np.maximum(linear, blocks(floor, scale)), scale, *settings.trained_blur
         )
-        linear += enlarge(np.where(values < 0, step, np.maximum(step, -values / 2)), scale)
+        linear += enlarge(np.where(sharp < 0, step, np.maximum(step, -sharp / 2)), scale)
     result = np.maximum(linear, blocks(floor, scale))
     if survey.guards or settings.conserve:
         means = values
         if not settings.conserve:
-            means = _balanced_means(values, linear, floor, ~missing & ~is_fill)
+            means = _balanced_means(values, linear, added, floor, ~missing & ~is_fill)
         dtype = settings.encoding.dtype
         least, most = (
             (-1e15, 1e15) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -68,6 +68,12 @@ def test_a_few_edges_on_flat_noisy_ground_are_still_corrected(x2, real_data):
     assert gain(x2.upscale(coarse, sigma=0.55), enlarge(coarse, 2), truth) > 6.8
 
 
+def test_dark_water_beside_bright_land_is_corrected_in_full(builtin, real_data):
+    truth = real_scene(real_data, "aviris/abu-beach-2.mat")[::4]
+    told = builtin.upscale(shrink(truth, 4, "gaussian", 0.55), sigma=0.55)
+    assert gain(told, builtin.upscale(shrink(truth, 4)), truth) > -0.2
+
+
 def test_each_axis_takes_its_own_sigma(x2):
     coarse = shrink(TRUTH, 2, "gaussian", (0.4, 0.7))
     right, swapped = (x2.upscale(coarse, sigma=pair) for pair in [(0.4, 0.7), (0.7, 0.4)])

@@ -51,9 +51,11 @@ def test_a_bright_object_beside_a_gap_keeps_its_signal(builtin, slant, column):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_band_keeps_its_mean_whatever_the_network(model):
-    cube = radiance(24, 24) - 990
-    result = Upscaler(backend=TorchBackend(tiny_checkpoint(model))).upscale(cube)
-    np.testing.assert_allclose(result.mean((1, 2)), cube.mean((1, 2)), atol=0.02)
+    upscaler = Upscaler(backend=TorchBackend(tiny_checkpoint(model)))
+    speckle = np.exp(3 * np.random.default_rng(0).standard_normal((1, 24, 24), np.float32))
+    for cube in radiance(24, 24) - 990, np.abs(radiance(24, 24) - 1050), speckle.repeat(7, axis=0):
+        made, given = (x.mean((1, 2), dtype=np.float64) for x in (upscaler.upscale(cube), cube))
+        np.testing.assert_allclose(made, given, atol=1e-6 * np.abs(cube).mean())
 
 
 @pytest.mark.parametrize("name", ["formats/hdf5_neon/ex.h5", *(f"train/{n}" for n in VALIDATION)])

@@ -70,6 +70,18 @@ def test_a_smooth_band_that_the_keys_do_not_explain(trained, real_data):
     assert each.mean() > 0.5
 
 
+def test_detail_brings_no_spectrum_that_is_not_nearby(trained):
+    """On two materials, every subpixel is a mixture of the two."""
+    random = np.random.default_rng(0)
+    spectra, share = random.uniform(500, 1500, (2, 24)), sharp_radiance(96, 96, bands=1)[0]
+    share = (share - share.min()) / np.ptp(share)
+    truth = np.tensordot(spectra.T, [share, 1 - share], 1).astype(np.float32)
+    coarse = shrink(truth, 4)
+    detail = (trained.upscale(coarse) - enlarge(coarse, 4)).reshape(len(truth), -1)
+    _, stray, *_ = np.linalg.lstsq((spectra[0] - spectra[1])[:, None], detail, rcond=None)
+    assert stray.sum() < 1e-4 * np.square(detail).sum()
+
+
 def test_a_small_island_that_the_survey_missed(builtin):
     truth = np.random.default_rng(0).normal(40, 15, (7, 160, 160)).astype(np.float32)
     survey = builtin.survey(shrink(truth, 4))

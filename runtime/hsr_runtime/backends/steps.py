@@ -10,7 +10,7 @@ import numpy as np
 
 from hsr_runtime.backends.tables import Tables
 from hsr_runtime.errors import BackendError
-from hsr_runtime.kernels.pixels import deblur, fills, gains, levels, prepare
+from hsr_runtime.kernels.pixels import deblur, fills, gains, levels, prepare, stencils
 from hsr_runtime.kernels.pixels.balance import SCRATCH_SETS, find_balance
 from hsr_runtime.kernels.pixels.copying import Scratch, bordered, copy, mirror
 from hsr_runtime.kernels.pixels.encode import Target
@@ -65,6 +65,8 @@ class PreparedTile:
     settings: TileSettings
     stored: prepare.Stored
     values: Tensor
+    sharp: Tensor | None
+    """Where a blur is corrected, the keys and the bicubic image come from these instead."""
     depth: Tensor | None
     guarded: GuardedKeys | None
 
@@ -73,7 +75,7 @@ class PreparedTile:
         cls, processor: Processor, job: TileJob, settings: TileSettings, tables: Tables
     ) -> "PreparedTile":
         stored, guards = settings.decoding.put(processor, job.stored), tables.guards
-        shape, depth, keys = (tables.mix.shape[0], *job.windows.read[2:]), None, None
+        shape, sharp, depth, keys = (tables.mix.shape[0], *job.windows.read[2:]), None, None, None
         _check_shape("pixels", stored.pixels, shape)
         values = bordered(
             processor, "values", shape, deblur.RADIUS if tables.deblurring else BICUBIC_REACH
@@ -86,18 +88,23 @@ class PreparedTile:
                 fills.mark_fills(processor, values, depth, guards.fills, tables.keys)
             prepare.fill(processor, values, depth, FILL_REACH)
         if tables.deblurring:
-            values = deblur.deblur(processor, values, depth, tables.deblurring, tables.pedestal)
+            sharp, values = deblur.deblur(
+                processor, values, depth, tables.deblurring, tables.pedestal
+            )
+            mirror(processor, sharp, BICUBIC_REACH)
         mirror(processor, values, BICUBIC_REACH)
         if guards and depth:
             mirror(processor, depth, BICUBIC_REACH)
-            keys = GuardedKeys.of(processor, values, job.windows, tables, guards.largest_key)
-        return cls(job.windows, tables, settings, stored, values, depth, keys)
+            keys = GuardedKeys.of(
+                processor, sharp or values, job.windows, tables, guards.largest_key
+            )
+        return cls(job.windows, tables, settings, stored, values, sharp, depth, keys)
 
     def part(self, planes: Tensor, window: Window) -> Tensor:
         return planes.crop(window.relative_to(self.windows.read))
 
     def make_keys(self, processor: Processor, keys: Tensor) -> None:
-        seen = self.part(self.values, self.windows.seen)
+        seen = self.part(self.sharp or self.values, self.windows.seen)
         _check_shape("keys", keys, (self.tables.mix.shape[1], *seen.shape[1:]))
         if self.guarded:
             levels.apply_levels(processor, self.guarded.plain, self.guarded.levels, keys)
@@ -138,21 +145,22 @@ class PreparedTile:
         """All that is found on the input's grid. It is wrong within the margin of a cut."""
         tables, within = self.tables, area.relative_to(self.windows.seen)
         values, detail = self.part(self.values, area), detail.crop(within.scaled(self.tables.scale))
-        sources = Sources(values, detail, tables.mix, tables.pedestal)
+        sharp = self.sharp and self.part(self.sharp, area)
+        sources = Sources(values, detail, tables.mix, tables.pedestal, smooth=sharp)
         if not (self.guarded and tables.guards and self.depth):
             return self._back_projected(processor, sources)
-        level, fine, energies = (
-            x.crop(within) for x in (self.guarded.levels, *self.guarded.structure)
+        level = self.guarded.levels.crop(within)
+        structure = gains.Structure(*(each.crop(within) for each in self.guarded.structure))
+        weights, means = stencils.fit_stencils(processor, detail, level, structure.fine)
+        scratch = Scratch(processor, values.shape, SCRATCH_SETS)
+        predicted, gain = gains.find_gains(
+            processor, sharp or values, structure, level, tables.mix, tables.guards.gains, scratch
         )
-        constants, scratch = tables.guards.gains, Scratch(processor, values.shape, SCRATCH_SETS)
-        shares = gains.find_shares(processor, detail, level, energies, constants)
-        gain = gains.find_gains(
-            processor, values, fine, shares.fade, tables.mix, constants, scratch
-        )
-        sources = self._back_projected(processor, sources._replace(levels=level, gains=gain))
+        sources = sources._replace(detail=weights, predicted=predicted, gains=gain)
+        sources = self._back_projected(processor, sources)
         if self.settings.conserve:
             return sources
-        return find_balance(processor, sources, shares.means, self.part(self.depth, area), scratch)
+        return find_balance(processor, sources, means, self.part(self.depth, area), scratch)
 
     def _back_projected(self, processor: Processor, sources: Sources) -> Sources:
         """If asked, enlarge other planes, so that the result shrinks nearer to the values."""
@@ -171,7 +179,8 @@ class PreparedTile:
             )
             finish(processor, some, Target(fine), Means.FREE)
             mirror(processor, fine, border)
-            correct(processor, some.values, fine, self.tables.shrinking, corrected[bands])
+            given = some.smooth or some.values
+            correct(processor, given, fine, self.tables.shrinking, corrected[bands])
         mirror(processor, corrected, BICUBIC_REACH)
         return sources._replace(smooth=corrected)
 

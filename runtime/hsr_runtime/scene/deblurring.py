@@ -91,7 +91,7 @@ class Correction:
         depth = bordered(host, "depth", shape, 1, np.uint8)
         values.on_host()[...], depth.on_host()[...] = filled.reshape(shape), missing.reshape(shape)
         levels = None if pedestal is None else Tensor.of(pedestal.astype("f4").repeat(count))
-        result = deblur(host, values, depth, self.put(host, count), levels).on_host()
+        result = deblur(host, values, depth, self.put(host, count), levels).sharp.on_host()
         return np.ascontiguousarray(result).reshape(filled.shape)
 
     def to_arrays(self) -> dict[str, Array]:

@@ -10,16 +10,24 @@ from typing import cast
 
 from hsr_runtime.kernels.code import Condition, Variable, Vector
 from hsr_runtime.kernels.pixels.copying import Scratch, mirror
-from hsr_runtime.kernels.pixels.finish import OFFSETS, Sources, around, floor_under, interpolated
-from hsr_runtime.kernels.pixels.gains import mixed, nearby, total
+from hsr_runtime.kernels.pixels.finish import (
+    OFFSETS,
+    Sources,
+    around,
+    floor_under,
+    interpolated,
+)
 from hsr_runtime.kernels.pixels.launch import Processor, plane_by_plane
-from hsr_runtime.kernels.pixels.planes import Place, Planes
+from hsr_runtime.kernels.pixels.planes import Place, Planes, nearby, total
+from hsr_runtime.kernels.pixels.stencils import CROSS, crossed, weighted
 from hsr_runtime.kernels.tensor import Tensor
 from hsr_runtime.resample import enlarging_taps
 
-SCRATCH_SETS = 5
+SCRATCH_SETS = 6
 MOST_LENT = 0.75
 """The share of a pixel's height above its floor that its block may give to others."""
+MOST_BORROWED = 0.75
+"""The share of its neighbours' mean height that a block's detail may take from them."""
 
 
 def _bicubic_mean(at: Place, planes: Planes, scale: int) -> Vector:
@@ -48,7 +56,7 @@ def _find_debts(
     values: Planes,
     smooth: Planes | None,
     means: Planes,
-    mix: Planes,
+    predicted: Planes,
     gains: Planes,
     pedestal: Planes | None,
     depth: Planes,
@@ -57,14 +65,16 @@ def _find_debts(
     wealth: Planes,
     *,
     scale: int,
-    keys: int,
 ) -> None:
     here, square = (at.plane, at.row, at.column), nearby(at, values, at.plane)
     moved = _bicubic_mean(at, values, scale) - square[4]
     darkest, brightest = reduce(Vector.at_most, square), reduce(Vector.at_least, square)
-    height = square[4] - floor_under(darkest, pedestal, at.plane)
+    floor = floor_under(darkest, pedestal, at.plane)
+    height, usual_height = square[4] - floor, total(square) * (1 / len(square)) - floor
     extra = moved if smooth is None else _bicubic_mean(at, smooth, scale) - square[4]
-    extra = extra.plus_product(mixed(at, mix, means, keys), gains[here])
+    weights = [means[place, at.row, at.column] for place in range(len(CROSS))]
+    detail = weighted(at.constant(0), weights, crossed(at, predicted, at.plane))
+    extra += (detail * gains[here]).at_most(usual_height * MOST_BORROWED)
     excess[here] = extra = extra.at_least(height * -MOST_LENT)
     debt = extra - _traded(at, values, depth, moved, scale)
     # Blocks pay by their contrast, so calm ground beside an edge is left alone.
@@ -85,13 +95,13 @@ def find_balance(
 ) -> Sources:
     """`sources` with their balance, which is right but for two pixels from a cut.
 
-    `depth` needs a border of two. It leaves the first of `scratch` alone.
+    `means` are the stencils', and `depth` needs a border of two. The first two of `scratch` are
+    left alone.
     """
-    values, _, mix, pedestal, _, gains, smooth, *_ = sources
-    shape, constants = values.shape, {"scale": sources.scale, "keys": means.shape[0]}
-    excess, debts, wealth, rates = (scratch[index] for index in range(1, SCRATCH_SETS))
-    operands = values, smooth, means, mix, gains, pedestal, depth, excess, debts, wealth
-    processor.launch(_find_debts, shape, *operands, **constants)
+    values, _, _, pedestal, predicted, gains, smooth, *_ = sources
+    excess, debts, wealth, rates = (scratch[index] for index in range(2, SCRATCH_SETS))
+    operands = values, smooth, means, predicted, gains, pedestal, depth, excess, debts, wealth
+    processor.launch(_find_debts, shape := values.shape, *operands, scale=sources.scale)
     mirror(processor, wealth, 1)
     processor.launch(_find_rates, shape, debts, wealth, rates)
     mirror(processor, rates, 1)

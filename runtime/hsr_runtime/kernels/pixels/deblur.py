@@ -10,9 +10,8 @@ from typing import NamedTuple
 from hsr_runtime.kernels.code import Vector
 from hsr_runtime.kernels.pixels.copying import bordered, mirror
 from hsr_runtime.kernels.pixels.finish import floor_under
-from hsr_runtime.kernels.pixels.gains import nearby, total
 from hsr_runtime.kernels.pixels.launch import Processor, plane_by_plane
-from hsr_runtime.kernels.pixels.planes import Place, Planes
+from hsr_runtime.kernels.pixels.planes import Place, Planes, nearby, total
 from hsr_runtime.kernels.tensor import Tensor
 
 RADIUS = 3
@@ -28,6 +27,13 @@ class DeblurTables(NamedTuple):
 
     weights: Tensor
     units: Tensor
+
+
+class Deblurred(NamedTuple):
+    sharp: Tensor
+    """It rings beside a bright object, as the model's training inputs did."""
+    floored: Tensor
+    """The same, but that no dark pixel gives more than it has."""
 
 
 @plane_by_plane
@@ -71,9 +77,11 @@ def _damp(at: Place, flows: Planes, weights: Planes, units: Planes, damped: Plan
 @plane_by_plane
 def _move(
     at: Place,
+    sharp: Planes,
     values: Planes,
     flows: Planes,
     pedestal: Planes | None,
+    sharper: Planes,
     moved: Planes,
     *,
     down: int,
@@ -99,6 +107,7 @@ def _move(
     taken = flow[0] * (flow[0] > 0).either(after, own)
     given = flow[-1] * (flow[-1] > 0).either(own, before)
     moved[at.plane, at.row, at.column] = line[0] + (taken - given)
+    sharper[at.plane, at.row, at.column] = along(sharp, 0) + (flow[0] - flow[-1])
 
 
 def deblur(
@@ -107,17 +116,21 @@ def deblur(
     depth: Tensor | None,
     tables: DeblurTables,
     pedestal: Tensor | None,
-) -> Tensor:
+) -> Deblurred:
     """Filled `values` need a border of RADIUS, and `depth` of one. Nothing flows through a gap."""
     shape = values.shape
     flows, damped = (bordered(processor, name, shape, 2) for name in ("flows", "damped flows"))
+    planes = Deblurred(values, values)
     for axis in (0, 1):
-        way = {"down": 1 - axis, "right": axis}
-        moved = bordered(processor, f"deblurred {axis}", shape, RADIUS)
-        mirror(processor, values, RADIUS)
-        processor.launch(_find_flows, shape, values, depth, tables.weights[axis], flows, **way)
+        way, weights = {"down": 1 - axis, "right": axis}, tables.weights[axis]
+        names = (f"{name} {axis}" for name in Deblurred._fields)
+        moved = Deblurred(*(bordered(processor, name, shape, RADIUS) for name in names))
+        mirror(processor, planes.sharp, RADIUS)
+        if axis:
+            mirror(processor, planes.floored, RADIUS)
+        processor.launch(_find_flows, shape, planes.sharp, depth, weights, flows, **way)
         mirror(processor, flows, 1)
-        processor.launch(_damp, shape, flows, tables.weights[axis], tables.units[axis], damped)
-        processor.launch(_move, shape, values, damped, pedestal, moved, **way)
-        values = moved
-    return values
+        processor.launch(_damp, shape, flows, weights, tables.units[axis], damped)
+        processor.launch(_move, shape, *planes, damped, pedestal, *moved, **way)
+        planes = moved
+    return planes

@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import reduce
-from itertools import product
 from typing import NamedTuple
 
 from hsr_runtime.kernels.code import Index, Int, Pointer, Variable, Vector
 from hsr_runtime.kernels.pixels.encode import Encoder, Target
 from hsr_runtime.kernels.pixels.launch import Processor
-from hsr_runtime.kernels.pixels.planes import Place, Planes, separated
+from hsr_runtime.kernels.pixels.planes import Place, Planes, nearby, separated, total
 from hsr_runtime.kernels.pixels.prepare import TOGETHER
+from hsr_runtime.kernels.pixels.stencils import crossed, weighted
 from hsr_runtime.kernels.tensor import Tensor
 from hsr_runtime.resample import BICUBIC_REACH, enlarging_taps
 from hsr_runtime.windows import Window
@@ -41,10 +41,10 @@ class Sources(NamedTuple):
     mix: Tensor
     pedestal: Tensor | None = None
     """How far above physical zero each band's values count from."""
-    levels: Tensor | None = None
-    """Each key's detail is multiplied by these."""
+    predicted: Tensor | None = None
+    """If given, `detail` holds stencils, which filter this, and `mix` is not read."""
     gains: Tensor | None = None
-    """And each band's, by these."""
+    """Each band's share of what they give."""
     smooth: Tensor | None = None
     """What bicubic enlarges, if not `values`."""
     excess: Tensor | None = None
@@ -57,7 +57,7 @@ class Sources(NamedTuple):
         return self.detail.shape[1] // self.values.shape[1]
 
     def of_bands(self, bands: slice) -> "Sources":
-        names = "values", "mix", "pedestal", "gains", "smooth"
+        names = "values", "mix", "pedestal", "predicted", "gains", "smooth"
         given = {name: each for name in names if (each := getattr(self, name)) is not None}
         return self._replace(**{name: each[bands] for name, each in given.items()})
 
@@ -69,11 +69,11 @@ class Sources(NamedTuple):
 
 def interpolated(line: Sequence[Vector], taps: Sequence[Vector | float]) -> Vector:
     """Taken from the middle value, so that a line of one value keeps it exactly."""
-    total = middle = line[BICUBIC_REACH]
-    for offset, value, tap in zip(OFFSETS, line, taps, strict=True):
+    value = middle = line[BICUBIC_REACH]
+    for offset, other, tap in zip(OFFSETS, line, taps, strict=True):
         if offset and tap:
-            total = total.plus_product(value - middle, tap)
-    return total
+            value = value.plus_product(other - middle, tap)
+    return value
 
 
 def around(at: Place, planes: Planes, band: Int) -> list[list[Vector]]:
@@ -106,14 +106,13 @@ class _Blocks:
 
 
 def _detail_reader(
-    at: Place, detail: Planes, levels: Planes | None, scale: int, keys: int
-) -> Callable[[Int, Index], list[Vector]]:
+    at: Place, detail: Planes, scale: int, keys: int
+) -> Callable[[Index, Index], list[Vector]]:
     """What gives a row of a key's blocks."""
 
-    def read(key: Int, row: Index) -> list[Vector]:
+    def read(key: Index, row: Index) -> list[Vector]:
         line = detail.load(key, at.row * scale + row, at.column * scale, lanes=scale * at.lanes)
-        level = 1 if levels is None else levels[key, at.row, at.column]
-        return [part * level for part in separated(line, scale)]
+        return separated(line, scale)
 
     if at.code.address_space:  # a GPU's thread has no room for them all
         return read
@@ -133,7 +132,7 @@ def _bands_at_once(at: Place, scale: int) -> int:
 def _mix_into(
     blocks: _Blocks,
     at: Place,
-    read: Callable[[Int, Index], list[Vector]],
+    read: Callable[[Index, Index], list[Vector]],
     mix: Planes,
     bands: Sequence[Int],
     scale: int,
@@ -145,10 +144,10 @@ def _mix_into(
             parts = read(key, row)
             for band, totals in zip(bands, sums, strict=True):
                 share = mix.entry(band, key)
-                for total, part in zip(totals, parts, strict=True):
-                    total.set(total.get().plus_product(part, share))
+                for each, part in zip(totals, parts, strict=True):
+                    each.set(each.get().plus_product(part, share))
         for index, totals in enumerate(sums):
-            blocks[row + index * scale] = [total.get() for total in totals]
+            blocks[row + index * scale] = [each.get() for each in totals]
 
 
 def _settling(
@@ -169,7 +168,7 @@ def _finish(
     detail: Planes,
     mix: Planes,
     pedestal: Planes | None,
-    levels: Planes | None,
+    predicted: Planes | None,
     gains: Planes | None,
     smooth: Planes | None,
     surplus: Planes | None,
@@ -182,12 +181,15 @@ def _finish(
     means: int,
 ) -> None:
     encoder, first = Encoder(at, scale, pixels, *encoding), at.plane * TOGETHER
-    read, count = _detail_reader(at, detail, levels, scale, keys), _bands_at_once(at, scale)
+    read = _detail_reader(at, detail, scale, keys)
+    count = 1 if predicted else _bands_at_once(at, scale)
     blocks, last = _Blocks(at, count, scale), values.shape[0] - 1
 
     def finish_band(band: Int, top: Index) -> None:
         here, columns = (band, at.row, at.column), around(at, values, band)
-        own, gain = values[here], at.constant(1) if gains is None else gains[here]
+        own = values[here]
+        if predicted and gains:
+            structure = [value * gains[here] for value in crossed(at, predicted, band)]
         darkest = reduce(Vector.at_most, (v for column in columns[1:-1] for v in column[1:-1]))
         floor, ceiling = floor_under(darkest, pedestal, band), None
         if means and (limits := encoder.limits(band)):
@@ -197,8 +199,13 @@ def _finish(
         across = [[interpolated(line, x) for line in lines] for x in enlarging_taps(scale).tolist()]
         excess, highest = at.constant(0), floor
         for row, down in enumerate(enlarging_taps(scale).tolist()):
-            pairs = zip(across, blocks[top + row], strict=True)
-            parts = [interpolated(x, down).plus_product(y, gain).at_least(floor) for x, y in pairs]
+            parts = [interpolated(line, down) for line in across]
+            if predicted:
+                stencils = zip(parts, *(read(place, row) for place in range(keys)), strict=True)
+                parts = [weighted(part, weights, structure) for part, *weights in stencils]
+            else:
+                parts = [x + y for x, y in zip(parts, blocks[top + row], strict=True)]
+            parts = [part.at_least(floor) for part in parts]
             if ceiling is not None:
                 parts = [part.at_most(ceiling) for part in parts]
                 highest = reduce(Vector.at_least, parts).at_least(highest)
@@ -207,11 +214,7 @@ def _finish(
         extra = excess * scale**-2
         lack = extra * -1
         if surplus and wealth and rates:
-            steps = product((-1, 0, 1), repeat=2)
-            owed = reduce(
-                Vector.__add__, (rates[band, at.row + y, at.column + x] for y, x in steps)
-            )
-            lack += surplus[here] - wealth[here] * owed
+            lack += surplus[here] - wealth[here] * total(nearby(at, rates, band))
         step, slope, bound = _settling(lack, own + extra, highest, floor, ceiling)
         remainder = encoder.remainder() if means == Means.EXACT else None
         for line in at.each(scale):
@@ -222,7 +225,8 @@ def _finish(
 
     with at.code.loop((first + TOGETHER).at_most(last + 1), count, start=first) as start:
         bands = [(start + index).at_most(last) for index in range(count)]
-        _mix_into(blocks, at, read, mix, bands, scale, keys)
+        if not predicted:
+            _mix_into(blocks, at, read, mix, bands, scale, keys)
         for index in at.each(count):
             finish_band((start + index).at_most(last), index * scale)
     encoder.close()
@@ -238,16 +242,16 @@ def _correct(
     at: Place, values: Planes, fine: Planes, taps: Planes, corrected: Planes, *, scale: int
 ) -> None:
     given = values[at.plane, at.row, at.column]
-    total = Variable(at.constant(0))
+    lack = Variable(at.constant(0))
     with at.code.loop(len(OFFSETS) * scale) as index:
         row, line = (at.row - BICUBIC_REACH) * scale + index, at.constant(0)
         for right in OFFSETS:
             block = fine.load(at.plane, row, (at.column + right) * scale, lanes=scale * at.lanes)
             for tap, part in enumerate(separated(block, scale), (right + BICUBIC_REACH) * scale):
                 line = line.plus_product(given - part, taps.entry(tap))
-        total.set(total.get().plus_product(line, taps.entry(index)))
+        lack.set(lack.get().plus_product(line, taps.entry(index)))
     # A dark pixel beside a bright one must keep some of its signal.
-    step = (given < 0).either(total.get(), total.get().at_least(given * -0.5))
+    step = (given < 0).either(lack.get(), lack.get().at_least(given * -0.5))
     corrected[at.plane, at.row, at.column] = given + step
 
 

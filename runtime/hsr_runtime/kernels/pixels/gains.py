@@ -4,21 +4,18 @@ Only the input's own fine structure nearby can vouch for detail.
 """
 
 from functools import reduce
-from itertools import product
 from typing import NamedTuple
 
-from hsr_runtime.kernels.code import Index, Variable, Vector
+from hsr_runtime.kernels.code import Variable, Vector
 from hsr_runtime.kernels.pixels.copying import Scratch, bordered, grown
 from hsr_runtime.kernels.pixels.launch import Processor, plane_by_plane
-from hsr_runtime.kernels.pixels.planes import Place, Planes, separated
+from hsr_runtime.kernels.pixels.planes import Place, Planes, nearby, total
 from hsr_runtime.kernels.tensor import Tensor
 
 QUIETEST = 0.005
 """Keys with less fine structure than this are blank to a network, which answers with a grid."""
 NOISE_MARGIN = 3.0
 """Detail begins where the fine structure has this many times the energy of the scene's noise."""
-MOST_DETAIL = 10.0
-"""The detail's energy may be this many times that of the keys' fine structure."""
 WHITENESS = 0.5, 0.9
 """Detail fades between these ratios of the finest energy to the slopes', which is 1 for noise."""
 SLACK = 1.2
@@ -42,25 +39,10 @@ class Structure(NamedTuple):
     energies: Tensor
 
 
-class Shares(NamedTuple):
-    """What the detail amounts to at each input pixel."""
-
-    means: Tensor
-    """Of each key's block."""
-    fade: Tensor
-    """One plane: the gain that all bands share."""
-
-
-def nearby(at: Place, planes: Planes, plane: Index, reach: int = 1) -> list[Vector]:
-    """A square of pixels, row by row."""
-    steps = product(range(-reach, reach + 1), repeat=2)
-    return [planes[plane, at.row + down, at.column + right] for down, right in steps]
-
-
-def total(vectors: list[Vector]) -> Vector:
-    """In pairs, so that the additions need not wait for each other."""
-    half = len(vectors) // 2
-    return total(vectors[:half]) + total(vectors[half:]) if half else vectors[0]
+class Gains(NamedTuple):
+    predicted: Tensor
+    """Each band's fine structure, as `mix` makes it of the keys'. It has a border of one."""
+    gains: Tensor
 
 
 def _fine(square: list[Vector]) -> Vector:
@@ -98,29 +80,13 @@ def find_structure(processor: Processor, keys: Tensor) -> Structure:
     return Structure(fine, energies)
 
 
-def _find_shares(
-    at: Place,
-    detail: Planes,
-    levels: Planes,
-    energies: Planes,
-    key_noise: Planes,
-    trust: Planes,
-    means: Planes,
-    fade: Planes,
-    *,
-    scale: int,
-    keys: int,
+def _find_fade(
+    at: Place, levels: Planes, energies: Planes, key_noise: Planes, trust: Planes, fade: Planes
 ) -> None:
-    energy, blank = Variable(at.constant(0)), Variable(key_noise.entry(0) * NOISE_MARGIN)
-    with at.code.loop(keys) as key:
-        lines = [
-            detail.load(key, at.row * scale + row, at.column * scale, lanes=scale * at.lanes)
-            for row in range(scale)
-        ]
+    """The gain that all bands share."""
+    blank = Variable(key_noise.entry(0) * NOISE_MARGIN)
+    with at.code.loop(levels.shape[0]) as key:
         level = levels[key, at.row, at.column]
-        sums, squares = total(lines), total([line * line for line in lines])
-        means[key, at.row, at.column] = total(separated(sums, scale)) * level * scale**-2
-        energy.set(energy.get().plus_product(total(separated(squares, scale)), level * level))
         blank.set(blank.get().plus_product(level * level, QUIETEST**2))
     square = nearby(at, energies, _CONTRAST, CONTRAST_REACH)
     contrast = total(square) * (1 / len(square))
@@ -129,23 +95,12 @@ def _find_shares(
     reasons = (
         trust.entry(0),
         at.constant(1) - blank.get() / contrast,
-        contrast * (MOST_DETAIL * scale**2) / energy.get(),
         (at.constant(noise) - chequer / slope) * (1 / (noise - real)),
     )
     fade[0, at.row, at.column] = reduce(Vector.__mul__, (_share(at, each) for each in reasons))
 
 
-def find_shares(
-    processor: Processor, detail: Tensor, levels: Tensor, energies: Tensor, tables: GainTables
-) -> Shares:
-    (keys, *size), scale = levels.shape, detail.shape[1] // levels.shape[1]
-    shares = Shares(processor.empty("means", (keys, *size)), processor.empty("fade", (1, *size)))
-    operands = detail, levels, energies, tables.key_noise, tables.trust, *shares
-    processor.launch(_find_shares, (1, *size), *operands, scale=scale, keys=keys)
-    return shares
-
-
-def mixed(at: Place, mix: Planes, planes: Planes, keys: int) -> Vector:
+def _mixed(at: Place, mix: Planes, planes: Planes, keys: int) -> Vector:
     """This place's band's share of the keys' `planes`."""
     if keys > 32:
         result = Variable(at.constant(0))
@@ -172,14 +127,17 @@ def _predict(
     *,
     keys: int,
 ) -> None:
-    here, unit = (at.plane, at.row, at.column), units.entry(at.plane)
-    own[here] = _fine(nearby(at, values, at.plane)) * unit
-    predicted[here] = mixed(at, mix, fine, keys) * unit
+    here = at.plane, at.row, at.column
+    own[here] = _fine(nearby(at, values, at.plane)) * units.entry(at.plane)
+    predicted[here] = _mixed(at, mix, fine, keys)
 
 
 @plane_by_plane
-def _agree(at: Place, own: Planes, predicted: Planes, fade: Planes, gains: Planes) -> None:
-    xs, ys = nearby(at, own, at.plane), nearby(at, predicted, at.plane)
+def _agree(
+    at: Place, own: Planes, predicted: Planes, units: Planes, fade: Planes, gains: Planes
+) -> None:
+    xs, unit = nearby(at, own, at.plane), units.entry(at.plane)
+    ys = [value * unit for value in nearby(at, predicted, at.plane)]
     xx = xy = yy = at.constant(0)
     for x, y in zip(xs, ys, strict=True):
         xx, xy, yy = xx.plus_product(x, x), xy.plus_product(x, y), yy.plus_product(y, y)
@@ -191,19 +149,22 @@ def _agree(at: Place, own: Planes, predicted: Planes, fade: Planes, gains: Plane
 def find_gains(
     processor: Processor,
     values: Tensor,
-    fine: Tensor,
-    fade: Tensor,
+    structure: Structure,
+    levels: Tensor,
     mix: Tensor,
     tables: GainTables,
     scratch: Scratch,
-) -> Tensor:
+) -> Gains:
     """A band takes detail as far as its own fine structure is what `mix` makes of the keys'.
 
-    The result is the first of `scratch`.
+    The result is the first two of `scratch`.
     """
-    gains, own, predicted = scratch[0], scratch[1], scratch[2]
-    sources, results = (grown(values, 1), grown(fine, 1)), (grown(own, 1), grown(predicted, 1))
-    operands = *sources, mix, tables.units, *results
-    processor.launch(_predict, sources[0].shape, *operands, keys=fine.shape[0])
-    processor.launch(_agree, values.shape, own, predicted, fade, gains)
-    return gains
+    predicted, gains, own = scratch[0], scratch[1], scratch[2]
+    fade = processor.empty("fade", (1, *values.shape[1:]))
+    shared = levels, structure.energies, tables.key_noise, tables.trust, fade
+    processor.launch(_find_fade, fade.shape, *shared)
+    wide = [grown(each, 1) for each in (values, structure.fine, own, predicted)]
+    operands = wide[0], wide[1], mix, tables.units, wide[2], wide[3]
+    processor.launch(_predict, wide[0].shape, *operands, keys=levels.shape[0])
+    processor.launch(_agree, values.shape, own, predicted, tables.units, fade, gains)
+    return Gains(predicted, gains)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,3 +165,15 @@ class Planes:
         for lane in range(values.lanes):
             pointer = self._pointer([*index[:-1], index[-1] + lane])
             builder.store(builder.extract_element(values.value, WORD(lane)), pointer, self._size)
+
+
+def nearby(at: Place, planes: Planes, plane: Index, reach: int = 1) -> list[Vector]:
+    """A square of pixels, row by row."""
+    steps = product(range(-reach, reach + 1), repeat=2)
+    return [planes[plane, at.row + down, at.column + right] for down, right in steps]
+
+
+def total(vectors: Sequence[Vector]) -> Vector:
+    """In pairs, so that the additions need not wait for each other."""
+    half = len(vectors) // 2
+    return total(vectors[:half]) + total(vectors[half:]) if half else vectors[0]
