@@ -12,7 +12,7 @@ import numpy as np
 
 from hsr_runtime.arrays import Array
 from hsr_runtime.cubes.layouts import stored_shape, to_chw
-from hsr_runtime.kernels.tensor import Tensor, memory_order
+from hsr_runtime.kernels.tensor import Tensor, cropped, memory_order
 from hsr_runtime.scene.tiles import Strip, TileJob, TileSettings, finish_margin
 from hsr_runtime.windows import Window
 
@@ -49,7 +49,7 @@ def destination(job: TileJob, settings: TileSettings, strip: Window, scale: int)
     if job.out is None:
         shape = stored_shape((job.stored.shape[0], part.height, part.width), settings.layout)
         return to_chw(np.empty(shape, settings.encoding.dtype), settings.layout)
-    return job.out.crop(part) if isinstance(job.out, Tensor) else part.crop(job.out)
+    return cropped(job.out, part)
 
 
 def _at_once(work: Callable[..., Any], *arguments: object) -> Future[Any]:

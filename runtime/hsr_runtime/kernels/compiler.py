@@ -98,11 +98,14 @@ class _Linker:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+        self._machine = _target_machine()
+        """The engine owns the other one. Each takes as long to warm up as a small kernel."""
         self.kernels: dict[Kernel, Compiled] = {}
 
     def add(self, kernel: Kernel) -> None:
         name = f"hsr_{type(kernel).__name__.lower()}_{digest(repr(kernel).encode())[:16]}"
-        made_from, make = (repr(kernel), _processor()), partial(_machine_code, kernel, name)
+        made_from = repr(kernel), _processor()
+        make = partial(_machine_code, kernel, name, self._machine)
         machine_code = cached_code(type(kernel).__name__.lower(), "o", made_from, make)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
@@ -116,10 +119,10 @@ def _target_machine() -> Any:
     return target.create_target_machine(name, features, opt=1, codemodel="jitdefault", jit=True)
 
 
-def _machine_code(kernel: Kernel, name: str) -> bytes:
+def _machine_code(kernel: Kernel, name: str, machine: Any) -> bytes:
     code = Code(name)
     kernel.write(code)
-    machine, module = _target_machine(), llvm.parse_assembly(code.finished())
+    module = llvm.parse_assembly(code.finished())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The kernels are already blocked and vectorised: other passes only add to the wait.

@@ -115,18 +115,18 @@ class Stage:
                 holders[slot : slot + 1] = [bound.output]
 
     @cached_property
-    def _needs(self) -> tuple[int, int, int]:
-        """The units in a chunk, and the floats in a slot and in a thread's scratch."""
+    def _needs(self) -> tuple[int, int, int, int]:
+        """The units in a chunk, and the floats in a slot, in all slots and in the scratch."""
         most = min(bound.layer.most_units for bound in self.layers)
         widest = max(b.layer.output.floats * (b.output in self.slots) for b in self.layers)
         scratch = max(bound.layer.scratch for bound in self.layers)
-        return most, round_up(most * widest, LINE) + LINE, scratch
+        slot = round_up(most * widest, LINE) + LINE
+        return most, slot, slot * (max(self.slots.values(), default=0) + 1), scratch
 
     def __call__(self, run: Run) -> None:
-        first, (most, slot_floats, scratch) = self.layers[0], self._needs
+        first, (most, slot_floats, per_thread, scratch) = self.layers[0], self._needs
         source: Image = run.values[first.sources[0]]
         size = first.layer.output_size(*(run.values[name].size for name in first.sources))
-        per_thread = slot_floats * (max(self.slots.values(), default=0) + 1)
         local = run.buffers.take(run.threads * per_thread)
         tables: list[Floats] = []
 

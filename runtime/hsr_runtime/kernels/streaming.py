@@ -10,7 +10,7 @@ from hsr_runtime.kernels.compiler import Kernel, compiled
 from hsr_runtime.kernels.layer import LINE
 
 LINE_BYTES = 4 * LINE
-ROWS_AHEAD = 2
+ROWS_AHEAD = 3
 LEAST_BYTES = 1 << 20
 """A smaller copy may well be read again while it is still in the cache."""
 

@@ -1,8 +1,10 @@
 """An array by its address, in the host's memory or a GPU's."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,8 +28,8 @@ class Tensor:
     @classmethod
     def packed(cls, address: int, shape: Sequence[int], dtype: DTypeLike = np.float32) -> "Tensor":
         dtype = np.dtype(dtype)
-        strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(address, tuple(shape), dtype, tuple(strides))
+        sizes = [*accumulate(shape[::-1], operator.mul, initial=dtype.itemsize)]
+        return cls(address, tuple(shape), dtype, tuple(sizes[-2::-1]))
 
     @classmethod
     def of(cls, array: Array) -> "Tensor":
@@ -68,7 +70,10 @@ class Tensor:
 
     def crop(self, window: Window) -> "Tensor":
         """A window of (planes, rows, columns)."""
-        return self[(slice(None), *window.slices)]
+        (planes, rows, columns), (_, down, across) = self.shape, self.strides
+        row, column, height, width = window.intersection(Window(0, 0, rows, columns))
+        address = self.address + row * down + column * across
+        return Tensor(address, (planes, height, width), self.dtype, self.strides, self.owner)
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
@@ -93,3 +98,7 @@ def memory_order(array: Array | Tensor) -> list[int]:
 def undone(order: Sequence[int]) -> list[int]:
     """The transposition that undoes this one."""
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def cropped(pixels: Array | Tensor, window: Window) -> Array | Tensor:
+    return pixels.crop(window) if isinstance(pixels, Tensor) else window.crop(pixels)

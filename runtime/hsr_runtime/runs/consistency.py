@@ -49,7 +49,9 @@ class Consistency:
         """Decoded, with NaN for the fills that the file does not declare too."""
         values, survey = self._decoding.values(stored), self._survey()
         if survey.guards and survey.guards.fills:
-            as_surveyed = self._decoding.above(survey.pedestal).values(stored)
+            as_surveyed = values
+            if survey.pedestal is not None:
+                as_surveyed = self._decoding.above(survey.pedestal).values(stored)
             return np.where(survey.guards.fills.matches(as_surveyed), np.float32(np.nan), values)
         return values
 

@@ -82,7 +82,7 @@ def _measure(
         return _measure(stored, cube, backend, plain, None)
     if not plain:
         largest = LARGEST_KEY if spec.uses_key_bands else LARGEST_TRAINED_KEY
-        guards = Guards(fills, stats.noise.astype(np.float32), key_noise, trust, largest)
+        guards = Guards(fills, key_noise, trust, largest)
         _report(guards, decoding, cube.name)
     context = np.zeros((1, 1), np.float32)
     return Survey(bands, context, backend.model_id, guards, pedestal, correction), patches, ordinary

@@ -19,7 +19,7 @@ from hsr_runtime.cubes.selection import BandChoice, select_bands
 from hsr_runtime.cubes.views import Crop
 from hsr_runtime.cubes.virtual import is_remote
 from hsr_runtime.errors import CancelledError, InputError, OutOfMemoryError
-from hsr_runtime.kernels.tensor import Tensor
+from hsr_runtime.kernels.tensor import Tensor, cropped
 from hsr_runtime.runs.plan import Options, Plan, make_plan
 from hsr_runtime.runs.surveying import survey_scene
 from hsr_runtime.scene.resident import ResidentCube
@@ -181,8 +181,7 @@ class SceneRun:
         if detail is not None:
             detail = windows.seen.scaled(plan.spec.scale).crop(detail)
         if out is not None:
-            place = self.place(windows.wanted)
-            out = out.crop(place) if isinstance(out, Tensor) else place.crop(out)
+            out = cropped(out, self.place(windows.wanted))
         return TileJob(windows, stored, detail, out)
 
     def _read_ahead(self, plan: Plan, out: Array | Tensor | None) -> Generator[TileJob, None, None]:

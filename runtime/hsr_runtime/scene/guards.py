@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsr_runtime.arrays import Array, Floats
+from hsr_runtime.arrays import Array
 from hsr_runtime.scene.fills import Fills
 
 LARGEST_KEY, LARGEST_TRAINED_KEY = 3, 12
@@ -15,8 +15,6 @@ LARGEST_KEY, LARGEST_TRAINED_KEY = 3, 12
 @dataclass(frozen=True)
 class Guards:
     fills: Fills
-    noise: Floats
-    """Each band's deviation of noise, at most; 0 if it was not measured."""
     key_noise: float
     """The summed variance of the keys' white noise."""
     trust: float
@@ -31,9 +29,9 @@ class Guards:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Guards":
         numbers = float(arrays["key_noise"]), float(arrays["trust"]), int(arrays["largest_key"])
-        return cls(Fills(arrays["fill_spectra"], arrays["stuck"]), arrays["noise"], *numbers)
+        return cls(Fills(arrays["fill_spectra"], arrays["stuck"]), *numbers)
 
     @classmethod
     def unmeasured(cls, bands: int) -> "Guards":
         """For a survey of format 1: the guards that need no survey still work."""
-        return cls(Fills.none(bands), np.zeros(bands, np.float32), 0.0, 1.0, LARGEST_TRAINED_KEY)
+        return cls(Fills.none(bands), 0.0, 1.0, LARGEST_TRAINED_KEY)

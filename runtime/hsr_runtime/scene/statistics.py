@@ -21,7 +21,8 @@ FLAT = 1e-6
 NOISE = 0.2
 """A band whose neighbouring pixels correlate less than this shows no scene."""
 SPOTS = 600
-"""How many 3x3 neighbourhoods give the quantiles and the noise."""
+"""How many pixels give the quantiles, and show which bands are noise."""
+FEWEST_STEPS = 100
 CACHED_VALUES = 1 << 16
 
 
@@ -36,8 +37,6 @@ class BandStatistics:
     high: Array
     is_noise: Array
     """Whether neighbouring pixels are unrelated, as in a band that the atmosphere absorbs."""
-    noise: Array
-    """The deviation of white noise that would be as rough. Fine texture counts too."""
 
 
 def band_runs(patches: Array) -> Iterator[slice]:
@@ -61,14 +60,16 @@ def quantiles(values: Array, share: float) -> Array:
 
 
 def _spots(patches: Floats, known: Array) -> Array:
-    """(3, 3, bands, spots): neighbourhoods of `known` pixels, with NaN beyond a patch's edge."""
+    """(3, bands, spots): `known` pixels, and those below and beside them or NaN beyond an edge."""
     _, height, width = known.shape
     places = spread_evenly(np.flatnonzero(known), SPOTS) if known.any() else np.zeros(1, int)
-    down, right = np.mgrid[-1:2, -1:2][..., None]
-    rows, columns = places // width % height + down, places % width + right
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    spots = patches.reshape(len(patches), -1).take(places + (down * width + right) * inside, 1)
-    return np.moveaxis(np.where(inside, spots, np.float32(np.nan)), 0, 2)
+    beyond = np.array(
+        [places < 0, places // width % height == height - 1, (places + 1) % width == 0]
+    )
+    steps = np.array([0, width, 1])[:, None] * ~beyond
+    spots = patches.reshape(len(patches), -1).take(places + steps, axis=1)
+    spots[:, beyond] = np.nan
+    return np.asarray(spots.swapaxes(0, 1))
 
 
 def _median_3x3(rows: Floats, width: int) -> Floats:
@@ -116,27 +117,16 @@ def _moments(
     return median + unit * mean, unit * np.sqrt(np.maximum(variance, 0))
 
 
-def _roughness(normal: Floats) -> tuple[Mask, Array]:
-    """Which bands are only noise, and their noise, from z-scored spots."""
-
-    def mean_square(values: Floats) -> tuple[Array, Array]:
-        known = values == values
-        count = np.count_nonzero(known, axis=(0, -1))
-        return np.square(np.where(known, values, 0)).sum(axis=(0, -1)) / np.maximum(count, 1), count
-
-    normal = np.where(np.abs(normal) < 4, normal, np.float32(np.nan))
-    variance, _ = mean_square(normal[1])
-    down, down_count = mean_square(normal[1:, 1] - normal[:-1, 1])
-    across, across_count = mean_square(normal[1, 1:] - normal[1, :-1])
+def _are_noise(normal: Floats) -> Mask:
+    """Which bands are only noise, from z-scored spots."""
+    normal[np.abs(normal) >= 4] = np.nan
+    normal[1:] -= normal[0]
+    known = normal == normal
+    counts = np.count_nonzero(known, axis=-1)
+    squares = np.square(normal, out=normal).sum(axis=-1, where=known) / np.maximum(counts, 1)
     # The smoother direction counts, where there is enough of it to tell.
-    steps = np.minimum(
-        np.where(down_count >= 200, down, np.inf), np.where(across_count >= 200, across, np.inf)
-    )
-    is_noise = np.isfinite(steps) & (steps > 2 * (1 - NOISE) * variance)
-    curved = normal[0] - 2 * normal[1] + normal[2]
-    chequer = np.abs(curved[0] - 2 * curved[1] + curved[2])
-    # That filter multiplies white noise by 6, and half of a Gaussian lies within 0.6745.
-    return is_noise, np.nan_to_num(quantiles(chequer, 0.5)) / (6 * 0.6745)
+    steps = np.where(counts[1:] >= FEWEST_STEPS, squares[1:], np.inf).min(axis=0)
+    return np.asarray(np.isfinite(steps) & (steps > 2 * (1 - NOISE) * squares[0]))
 
 
 def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStatistics, Mask]:
@@ -148,11 +138,11 @@ def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStat
     missing, bands = np.isnan(patches), len(patches)
     has_gaps = np.asarray(missing.any(axis=(1, 2, 3)))
     spots = _spots(patches, np.asarray(~missing.all(axis=0)))
-    median = quantiles(spots[1, 1], 0.5)
+    median = quantiles(spots[0], 0.5)
     for band in np.flatnonzero(np.isnan(median)):
         values = patches[band][~missing[band]]
         median[band] = np.median(values) if values.size else 0
-    distance = np.abs(spots[1, 1] - median[:, None])
+    distance = np.abs(spots[0] - median[:, None])
     # An area of one value says nothing of how much the rest varies.
     typical = quantiles(np.where(distance > 0, distance, np.float32(np.nan)), USUAL[0])
     reach = np.nan_to_num(USUAL[1] * typical if usual_only else typical * np.inf, nan=np.inf)
@@ -177,8 +167,8 @@ def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStat
     widest = np.where(deviation > 0, WIDEST * deviation, np.inf)
     low, high = np.maximum(low, mean - widest), np.minimum(high, mean + widest)
     scale = np.where(deviation > 0, deviation, np.inf).astype(np.float32)[:, None]
-    is_noise, noise = _roughness((spots - mean.astype(np.float32)[:, None]) / scale)
+    is_noise = _are_noise((spots - mean.astype(np.float32)[:, None]) / scale)
     # A band that is missing over most of the scene must not leave the fit with no pixels.
     fewest = min(np.quantile(flaws, 0.1, method="lower"), np.count_nonzero(deviation) - 1)
-    statistics = BandStatistics(mean, deviation, low, high, is_noise, noise * deviation)
+    statistics = BandStatistics(mean, deviation, low, high, is_noise)
     return statistics, (flaws <= fewest).reshape(patches.shape[1:])

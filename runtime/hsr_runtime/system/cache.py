@@ -56,8 +56,9 @@ class CacheEntry:
 
     def write(self, data: bytes, complaint: int = logging.WARNING) -> None:
         try:
-            write_whole(self.path, data)
-            write_whole(self._digest, self._seal(data))
+            # The seal shows any damage, so nobody need wait for the disk.
+            write_whole(self.path, data, durable=False)
+            write_whole(self._digest, self._seal(data), durable=False)
         except (OutputError, OSError) as error:
             logger.log(
                 complaint, "%s; to keep what is built between runs, set HSR_CACHE_DIR", error

@@ -91,24 +91,26 @@ def publish(draft: Path, path: Path, *, replace: bool) -> None:
 
 @contextmanager
 def replacing(
-    path: Path, *, overwrite: bool = True, part_of: Path | None = None
+    path: Path, *, overwrite: bool = True, part_of: Path | None = None, durable: bool = True
 ) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole.
 
-    If it is `part_of` another file, it is drafted in that one's workspace.
+    If it is `part_of` another file, it is drafted in that one's workspace. Unless it is `durable`,
+    a power cut may damage it.
     """
     check_local(path)
     with writing(path), workspace(part_of or followed(path), wait=True) as folder:
         with (draft := folder / path.name).open("wb") as file:
             copy_access(path, draft)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         publish(draft, path, replace=overwrite)
 
 
-def write_whole(path: Path, data: bytes, *, overwrite: bool = True) -> None:
-    with replacing(path, overwrite=overwrite) as file:
+def write_whole(path: Path, data: bytes, *, overwrite: bool = True, durable: bool = True) -> None:
+    with replacing(path, overwrite=overwrite, durable=durable) as file:
         file.write(data)
 
 

@@ -80,7 +80,7 @@ def flawed_job(case, bands, height, width):
     tables[-1] = np.linalg.pinv(tables[-2]) + tables[-1] / 9
     zero = np.arange(bands) / 2
     fills = Fills(np.float32([33 - zero]), np.float32([44, *[np.nan] * (bands - 1)]))
-    guards = None if option == "plain" else Guards(fills, zero, 0.003, 0.9, 1)
+    guards = None if option == "plain" else Guards(fills, 0.003, 0.9, 1)
     survey = Survey(BandMap(*(table.astype("f4") for table in tables)), np.zeros(1), "", guards)
     encoding = Encoding(np.dtype(result), {"i2": nodata, "u1": 255}.get(result))
     options = {"back_project": option == "back_project", "conserve": option == "conserve"}

@@ -17,7 +17,7 @@ from hsr_runtime.backends.gpu import presence
 from hsr_runtime.backends.gpu.device import Device
 from hsr_runtime.backends.gpu.device_cube import DeviceCube
 from hsr_runtime.backends.gpu.model import GpuModel
-from hsr_runtime.backends.gpu.pipeline import Gpu
+from hsr_runtime.backends.gpu.pipeline import Delivery, Gpu
 from hsr_runtime.backends.gpu.shapes import LARGEST_BATCH, batch_size, check_countable, tile_side
 from hsr_runtime.backends.proofs import run_plain_steps
 from hsr_runtime.backends.scheduling import Finishing, Start, run_in_order
@@ -43,6 +43,7 @@ class GpuBackend(Backend):
         self.model, self.name, self.precision = model, model.name, model.precision
         self.spec, self.model_id = model.spec, model.model_id
         self.threads = options.threads or min(COPYING_THREADS, usable_cores())
+        self._delivery = Delivery.by(self.threads)
         self.gpus: list[Gpu] = []
         self._is_cramped = False
         """Once memory has run out, tiles go one at a time."""
@@ -52,7 +53,7 @@ class GpuBackend(Backend):
                 gpu.prove()
             self.parallel_tiles = len(self.gpus)
             # Beside those that copy, some threads sleep until the GPU has done their work.
-            threads = self.threads + 1 + BATCHES_AHEAD * len(self.gpus)
+            threads = self._delivery.strips + BATCHES_AHEAD * len(self.gpus)
             self._pool = owned.enter_context(ThreadPoolExecutor(threads, "hsr-gpu"))
             # Dropping a backend without closing it frees its GPUs too.
             self._release = weakref.finalize(self, owned.pop_all().close)
@@ -61,7 +62,7 @@ class GpuBackend(Backend):
         for index in presence.chosen_gpus(options.devices):
             device = Device(index)
             owned.callback(device.close)
-            yield Gpu(device, self.model)
+            yield Gpu(device, self.model, self._delivery)
 
     def _live_gpus(self) -> list[Gpu]:
         if not self._release.alive:
@@ -110,7 +111,7 @@ class GpuBackend(Backend):
         ahead = (1 if self._is_cramped else BATCHES_AHEAD) * len(self._live_gpus())
         starts = self._starts(jobs, settings)
         try:
-            yield from run_in_order(self._submit, starts, ahead, self.threads + 1)
+            yield from run_in_order(self._submit, starts, ahead, self._delivery.strips)
         except OutOfMemoryError:
             self._is_cramped = True
             for gpu in self.gpus:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +13,9 @@ from hsr_runtime.kernels.pixels import copying
 from hsr_runtime.kernels.pixels.launch import Operand, PixelKernel, describe_launch
 from hsr_runtime.kernels.streaming import copy_uncached
 from hsr_runtime.kernels.tensor import Tensor, memory_order, undone
+
+Turn = AbstractContextManager[object]
+_ANY_TIME = nullcontext()
 
 
 class Channel:
@@ -53,8 +57,11 @@ class Channel:
         packed = self.empty(name, [array.shape[axis] for axis in order], array.dtype)
         return packed.transpose(undone(order))
 
-    def deliver(self, source: Tensor, target: Array) -> None:
-        """Bring down a tensor that is `like` its target. A pinned target is filled directly."""
+    def deliver(self, source: Tensor, target: Array, turn: Turn = _ANY_TIME) -> None:
+        """Bring down a tensor that is `like` its target. A pinned target is filled directly.
+
+        For any other, the host's copy waits for its `turn`.
+        """
         order = memory_order(target)
         source, target = source.transpose(order), target.transpose(order)
         if self.stream.can_download_to(destination := Tensor.of(target)):
@@ -63,7 +70,8 @@ class Channel:
         else:
             self.stream.download(source, staged := self.pinned.like("delivery", source))
             self.wait()
-            copy_uncached(staged.on_host(), target)
+            with turn:
+                copy_uncached(staged.on_host(), target)
 
     def get(self, tensor: Tensor) -> Array:
         result = np.zeros(tensor.shape, tensor.dtype)

@@ -11,11 +11,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from hsr_runtime.arrays import Floats
-from hsr_runtime.backends.gpu.channel import Channel
+from hsr_runtime.backends.gpu.channel import Channel, Turn
 from hsr_runtime.backends.gpu.device import Device
 from hsr_runtime.backends.gpu.model import GpuModel
 from hsr_runtime.backends.gpu.runner import GraphRunner
@@ -27,12 +28,30 @@ from hsr_runtime.errors import BackendError, OutOfMemoryError
 from hsr_runtime.kernels.tensor import Tensor
 from hsr_runtime.model.signatures import CHECKSUM, LaunchShape
 from hsr_runtime.scene.tiles import Strip, TileJob, TileSettings
+from hsr_runtime.system.cores import usable_cores
 from hsr_runtime.windows import Window
 
 logger = logging.getLogger(__name__)
 
-DELIVERY_BYTES = 32 << 20
-"""A strip's size. Its copy must far outlast its calls, but each thread pins this much."""
+LARGEST_STRIP, PINNED_BYTES = 64 << 20, 288 << 20
+"""A strip's copy must far outlast its calls, but all those on their way are pinned at once."""
+
+
+class Delivery(NamedTuple):
+    """How the results of a backend's GPUs reach the host."""
+
+    strips: int
+    """How many are on their way at once."""
+    copying: Turn
+
+    @classmethod
+    def by(cls, threads: int) -> "Delivery":
+        # More copies at once would only wait for each other's memory traffic, each on a busy core.
+        return cls(threads + 1, threading.Semaphore(min(threads, max(1, usable_cores() // 2))))
+
+    @property
+    def strip_bytes(self) -> int:
+        return min(LARGEST_STRIP, PINNED_BYTES // self.strips)
 
 
 class ChannelPool:
@@ -81,8 +100,8 @@ def using(channel: Channel) -> Iterator[None]:
 
 
 class Gpu:
-    def __init__(self, device: Device, model: GpuModel) -> None:
-        self.device, self._model = device, model
+    def __init__(self, device: Device, model: GpuModel, delivery: Delivery) -> None:
+        self.device, self._model, self._delivery = device, model, delivery
         self.tiles, self._strips = ChannelPool(device), ChannelPool(device, urgent=True)
         self._overflowed = False
         self._proven_steps: set[object] = set()
@@ -168,10 +187,8 @@ class Gpu:
         spec, channel = self._model.spec, lease.enter_context(self.tiles.lent())
         with using(channel):
             tables = Tables.of(channel, settings, spec.scale)
-            tiles = [
-                PreparedTile.of(channel.named(f"{index} "), job, settings, tables)
-                for index, job in enumerate(batch)
-            ]
+            own = [channel.named(f"{index} ") for index in range(len(batch))]
+            tiles = [PreparedTile.of(own[i], job, settings, tables) for i, job in enumerate(batch)]
             if (known := batch[0].detail) is not None:
                 details = channel.put("known detail", np.asarray(known, np.float32)[None])
             else:
@@ -182,14 +199,14 @@ class Gpu:
                 details = self._detail(channel, {"keys": keys, "context": context}, shape, tuned)
             # Once for each tile, so that a strip takes the host only two or three launches.
             found = [
-                tile.find_sources(channel.named(f"{index} "), details[index], tile.windows.wanted)
+                tile.find_sources(own[index], details[index], tile.windows.wanted)
                 for index, tile in enumerate(tiles)
             ]
             channel.wait()
         return [
             partial(self._finish, job, settings, tile, sources, strip)
             for job, tile, sources in zip(batch, tiles, found, strict=True)
-            for strip in cut_strips(job, settings, spec.scale, 1, DELIVERY_BYTES)
+            for strip in cut_strips(job, settings, spec.scale, 1, self._delivery.strip_bytes)
         ]
 
     def _finish(
@@ -210,6 +227,6 @@ class Gpu:
             else:
                 result = channel.like("result", pixels)
                 tile.make_result(channel, found, strip, result, broken)
-                channel.deliver(result, pixels)
+                channel.deliver(result, pixels, self._delivery.copying)
             check_finite(broken)
         return Strip(job, strip, pixels)

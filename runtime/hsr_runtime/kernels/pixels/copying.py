@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hsr_runtime.kernels.code import Int
+from hsr_runtime.kernels.code import Int, Variable
 from hsr_runtime.kernels.pixels.launch import Processor, plane_by_plane
 from hsr_runtime.kernels.pixels.planes import Place, Planes
 from hsr_runtime.kernels.tensor import Tensor, memory_order
@@ -58,34 +59,36 @@ def grown(planes: Tensor, rows: int, columns: int | None = None) -> Tensor:
     return replace(planes, address=address, shape=(count, height + 2 * rows, width + 2 * columns))
 
 
-def _reflected(index: Int, length: Int, border: int) -> Int:
+def _reflected(index: Int, length: Int) -> Int:
     """Where a place in a line's border falls, as in `b a | a b c`."""
-    turned = (index + 2 * border * length) % (2 * length)
-    return turned.at_most(2 * length - 1 - turned)
+    turned = Variable(index.at_least(index * -1 - 1))
+    with index.code.when(~(turned.get() < 2 * length), likely=False):  # a division is slow
+        turned.set(turned.get() % (2 * length))
+    return cast(Int, turned.get().at_most(2 * length - 1 - turned.get()))
 
 
-def _beyond(index: Int, length: Int, border: int) -> Int:
+def _beyond(index: Int, length: Int, border: Int) -> Int:
     """The places of a line's two borders, counted as one run."""
     return (index < border).either(index - border, index - border + length)
 
 
 @plane_by_plane
-def _mirror_rows(at: Place, planes: Planes, *, border: int) -> None:
+def _mirror_rows(at: Place, planes: Planes, border: Int) -> None:
     rows, column = planes.shape[1], at.column - border
     row = _beyond(at.row, rows, border)
-    planes[at.plane, row, column] = planes[at.plane, _reflected(row, rows, border), column]
+    planes[at.plane, row, column] = planes[at.plane, _reflected(row, rows), column]
 
 
 @plane_by_plane
-def _mirror_columns(at: Place, planes: Planes, *, border: int) -> None:
-    for step in range(2 * border):
-        column = _beyond(at.code.int(step), planes.shape[2], border)
-        inside = _reflected(column, planes.shape[2], border)
+def _mirror_columns(at: Place, planes: Planes, border: Int) -> None:
+    with at.code.loop(2 * border) as step:
+        column = _beyond(step, planes.shape[2], border)
+        inside = _reflected(column, planes.shape[2])
         planes[at.plane, at.row, column] = planes[at.plane, at.row, inside]
 
 
 def mirror(processor: Processor, planes: Tensor, border: int) -> None:
     """Fill the border of `bordered` planes."""
     count, rows, columns = planes.shape
-    processor.launch(_mirror_columns, (count, rows, 1), planes, border=border)
-    processor.launch(_mirror_rows, (count, 2 * border, columns + 2 * border), planes, border=border)
+    processor.launch(_mirror_columns, (count, rows, 1), planes, border)
+    processor.launch(_mirror_rows, (count, 2 * border, columns + 2 * border), planes, border)

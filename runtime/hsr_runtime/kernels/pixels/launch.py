@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,7 @@ from hsr_runtime.kernels.tensor import Tensor
 
 PixelKernel = Callable[..., None]
 Operand = Tensor | int | None
-Kind = tuple[str, bool] | str | None
+Kind = tuple[np.dtype[Any], bool] | str | None
 """A tensor's type and whether its rows are contiguous; "int"; or None for an absent operand."""
 
 _TENSOR_NUMBERS = 7
@@ -69,7 +69,7 @@ class Variant:
 def _operand(code: Code, lanes: int, kind: Kind, numbers: Iterator[Int]) -> Planes | Int | None:
     if not isinstance(kind, tuple):
         return None if kind is None else next(numbers)
-    dtype, (address, *sizes) = np.dtype(kind[0]), (next(numbers) for _ in range(_TENSOR_NUMBERS))
+    dtype, (address, *sizes) = kind[0], (next(numbers) for _ in range(_TENSOR_NUMBERS))
     strides: list[Index] = [*sizes[3:5], dtype.itemsize if kind[1] else sizes[5]]
     return Planes(code, lanes, dtype, address, sizes[:3], strides)
 
@@ -83,9 +83,10 @@ def describe_launch(
     for operand in operands:
         if isinstance(operand, Tensor):
             shape, strides, dtype = operand.shape, operand.strides, operand.dtype
-            kinds.append((dtype.str, strides[-1] == dtype.itemsize or shape[-1] == 1))
-            absent = 3 - len(shape)
-            numbers += [operand.address, *[1] * absent, *shape, *[0] * absent, *strides]
+            kinds.append((dtype, strides[-1] == dtype.itemsize or shape[-1] == 1))
+            if absent := 3 - len(shape):
+                shape, strides = (1,) * absent + shape, (0,) * absent + strides
+            numbers += operand.address, *shape, *strides
         elif operand is None:
             kinds.append(None)
         else:

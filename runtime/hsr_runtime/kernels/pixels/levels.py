@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from hsr_runtime.arrays import Floats
-from hsr_runtime.kernels.code import Vector
+from hsr_runtime.kernels.code import Int, Vector
 from hsr_runtime.kernels.pixels.copying import bordered, grown, mirror
 from hsr_runtime.kernels.pixels.host import Host
 from hsr_runtime.kernels.pixels.launch import Processor
@@ -23,7 +23,7 @@ PEAK_REACH = 4
 LEVEL_REACH = PEAK_REACH + SMOOTHING
 
 
-def _peak(at: Place, source: Planes, peaks: Planes, *, down: int, right: int) -> None:
+def _peak(at: Place, source: Planes, peaks: Planes, down: Int, right: Int) -> None:
     steps = range(-PEAK_REACH, PEAK_REACH + 1)
     line = (abs(source[at.plane, at.row + down * i, at.column + right * i]) for i in steps)
     peaks[at.plane, at.row, at.column] = reduce(Vector.at_least, line)
@@ -41,10 +41,10 @@ def find_levels(processor: Processor, keys: Tensor, most: int) -> Tensor:
     count, rows, columns = keys.shape
     wide = grown(keys, LEVEL_REACH, SMOOTHING)
     across = processor.empty("peaks across", wide.shape)
-    processor.launch(_peak, wide.shape, wide, across, down=0, right=1)
+    processor.launch(_peak, wide.shape, wide, across, 0, 1)
     across = grown(across, -PEAK_REACH, 0)
     peaks = processor.empty("peaks", across.shape)
-    processor.launch(_peak, peaks.shape, across, peaks, down=1, right=0)
+    processor.launch(_peak, peaks.shape, across, peaks, 1, 0)
     levels = processor.empty("levels", (count, rows, columns))
     processor.launch(_level, levels.shape, grown(peaks, -SMOOTHING), levels, most=most)
     return levels
