@@ -173,6 +173,12 @@ def test_an_island_in_a_wide_sea_gets_its_detail(builtin, clean):
     assert mpsnr(output, inner) - bicubic > 0.5 * (mpsnr(clean, inner) - bicubic) > 0
 
 
+def test_one_band_with_a_swell_does_not_make_all_the_keys_of_a_noisy_sea(builtin):
+    sea = np.random.default_rng(0).normal(40, 1, (48, 60, 60)).astype(np.float32)
+    sea[6] += 2 * np.sin(np.arange(60) / 5)
+    assert builtin.survey(sea).bands.to_keys.any(axis=0).all()
+
+
 def test_a_band_of_noise_spares_its_neighbours(builtin):
     cube = COARSE[::6].copy()
     cube[3] = np.random.default_rng(0).normal(1000, 100, (40, 40))

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 
 SAME_UNITS = 1 / 200, 30
 """How much darker or brighter than a training set a scene in its units can be."""
+FEWEST_CLEAR = 0.05
+"""Where no more than this share of the bands show a scene, the sample is mostly sea or the like,
+and what little it holds may be in any band."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,10 @@ def key_weights(
 ) -> Array:
     """W (keys, bands): each key is the mean of a run of useful bands. Too few are repeated."""
     useful = statistics.deviation > 0
-    for better in np.array(True if good_bands is None else good_bands, bool), ~statistics.is_noise:
-        if (useful & better).any():
-            useful &= better
+    if good_bands is not None and (good := useful & np.array(good_bands, bool)).any():
+        useful = good
+    if (clear := useful & ~statistics.is_noise).sum() > FEWEST_CLEAR * useful.sum():
+        useful = clear
     indices = np.flatnonzero(useful)
     weights = np.zeros((keys, len(useful)))
     edges = np.arange(keys + 1) * len(indices) // keys

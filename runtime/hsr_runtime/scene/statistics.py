@@ -22,7 +22,7 @@ NOISE = 0.2
 """A band whose neighbouring pixels correlate less than this shows no scene."""
 SPOTS = 600
 """How many pixels give the quantiles, and show which bands are noise."""
-FEWEST_STEPS = 100
+FEWEST_PAIRS = 100
 CACHED_VALUES = 1 << 16
 
 
@@ -119,14 +119,13 @@ def _moments(
 
 def _are_noise(normal: Floats) -> Mask:
     """Which bands are only noise, from z-scored spots."""
-    normal[np.abs(normal) >= 4] = np.nan
-    normal[1:] -= normal[0]
-    known = normal == normal
-    counts = np.count_nonzero(known, axis=-1)
-    squares = np.square(normal, out=normal).sum(axis=-1, where=known) / np.maximum(counts, 1)
+    is_usual = np.abs(normal) < 4
+    pairs = is_usual[0] & is_usual[1:]
+    own, next_ = (np.where(pairs, each, np.float32(0)) for each in (normal[0], normal[1:]))
+    alike, energy = (own * next_).sum(axis=-1), (own * own + next_ * next_).sum(axis=-1) / 2
     # The smoother direction counts, where there is enough of it to tell.
-    steps = np.where(counts[1:] >= FEWEST_STEPS, squares[1:], np.inf).min(axis=0)
-    return np.asarray(np.isfinite(steps) & (steps > 2 * (1 - NOISE) * squares[0]))
+    is_judged = np.count_nonzero(pairs, axis=-1) >= FEWEST_PAIRS
+    return np.asarray(is_judged.any(axis=0) & ((alike < NOISE * energy) | ~is_judged).all(axis=0))
 
 
 def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStatistics, Mask]:

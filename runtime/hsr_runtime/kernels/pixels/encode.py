@@ -90,6 +90,7 @@ class Encoder:
             missing = self.is_gap(band)
             results = [missing.either(self._marks.entry(0), values) for values in results]
         place = band, at.row * self._scale + row, at.column * self._scale
+        self._pixels.fetch_ahead(*place, self._scale * at.lanes)
         self._pixels[place] = interleaved(results)
         if self._broken is not None:
             self._nothing.set(self._nothing.get().plus_product(sum(subpixels[1:], subpixels[0]), 0))

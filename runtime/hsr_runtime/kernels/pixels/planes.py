@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 from hsr_runtime.kernels.code import FLOAT, WORD, Code, Condition, Index, Int, Pointer, Vector
 
 _FLOATS = {2: ir.HalfType(), 4: FLOAT, 8: ir.DoubleType()}
-_BYTE = ir.IntType(8)
+_BYTE, _LINE_BYTES = ir.IntType(8), 64
+PLACES_AHEAD = 2
 
 
 def _element(dtype: np.dtype[Any]) -> Any:
@@ -144,6 +145,13 @@ class Planes:
             value = builder.load(pointer, align=self._size, typ=kind.element)
             gathered = builder.insert_element(gathered, value, WORD(lane))
         return Vector(self.code, gathered)
+
+    def fetch_ahead(self, plane: Index, row: Index, column: Index, lanes: int) -> None:
+        """Start to bring in what a later place will load. A CPU follows only a few rows itself."""
+        if not self.code.address_space:
+            for offset in range(0, lanes, _LINE_BYTES // self._size):
+                ahead = column + (PLACES_AHEAD * lanes + offset)
+                Pointer(self.code, self._pointer([plane, row, ahead])).prefetch()
 
     @property
     def _size(self) -> int:

@@ -151,6 +151,7 @@ def _project(
     chosen = [(at.plane * TOGETHER + i).at_most(keys.shape[0] - 1) for i in range(TOGETHER)]
     totals = [Variable(at.constant(0)) for _ in chosen]
     with at.code.loop(values.shape[0]) as band:
+        values.fetch_ahead(band, at.row, at.column, at.lanes)
         value, least, most = values[band, at.row, at.column], low.entry(band), high.entry(band)
         limited = value.at_least(least).at_most(most)
         # The wilder an outlier, the less the network sees of it, so that it does not ring.

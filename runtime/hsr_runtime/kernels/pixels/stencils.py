@@ -98,6 +98,7 @@ def _fit(
         products = [zeros(len(CROSS)) for _ in range(scale)]
         with at.code.loop(keys) as key:
             structure = levelled(key)
+            detail.fetch_ahead(key, row, at.column * scale, scale * at.lanes)
             line = detail.load(key, row, at.column * scale, lanes=scale * at.lanes)
             for part, entries in zip(separated(line, scale), products, strict=True):
                 for entry, value in zip(entries, structure, strict=True):
