@@ -12,7 +12,7 @@ import numpy as np
 from hsr_runtime.arrays import Array, Floats
 from hsr_runtime.kernels.compiler import Registers, compiled
 from hsr_runtime.kernels.convolutions import Conv, PixelConv
-from hsr_runtime.kernels.geometry import Double, Halve, Transposition
+from hsr_runtime.kernels.geometry import Double, Halve, Shuffling, Transposition
 from hsr_runtime.kernels.layer import BINARY, UNARY, ChannelLayout, Epilogue, Layer, padded_to
 from hsr_runtime.kernels.pixelwise import ChannelMax, Channels, MixBands
 from hsr_runtime.kernels.stages import Bound, Image, Run, Stage, as_table, transpose
@@ -127,13 +127,20 @@ class Actions:
 
     def _unpack(self, step: Step) -> Action:
         (source,), (made,) = step.inputs, step.outputs
-        layer = self._transposition(self._layouts[source], to_planes=True)
+        layout, shuffle = self._layouts[source], _setting(step.settings.get("shuffle", 1))
+        if shuffle == 1:
+            layer = self._transposition(layout, to_planes=True)
+        elif layout.bands == 1 and layout.channels % shuffle**2 == 0:
+            compiled(layer := Shuffling(self._registers, (layout,), (), True, shuffle))
+        else:
+            raise ValueError(f"{source} cannot be shuffled by {shuffle}")
 
         def unpack(run: Run) -> None:
             image: Image = run.values[source]
             planes = np.empty((image.batch, *image.layout, *image.size), np.float32)
             transpose(run, layer, planes, image)
-            run.values[made] = planes.reshape(image.batch, *step.settings["axes"], *image.size)
+            size = (shuffle * side for side in image.size)
+            run.values[made] = planes.reshape(image.batch, *step.settings["axes"], *size)
 
         return unpack
 

@@ -10,6 +10,7 @@ from hsr_runtime.errors import BackendError, ModelError
 from hsr_runtime.kernels.actions import Action, Actions
 from hsr_runtime.kernels.buffers import Buffers
 from hsr_runtime.kernels.compiler import Registers, host_registers
+from hsr_runtime.kernels.layer import NARROWEST
 from hsr_runtime.kernels.margins import Margins, unneeded
 from hsr_runtime.kernels.stages import Image, Run, Stage
 from hsr_runtime.kernels.threads import ThreadTeam
@@ -33,6 +34,17 @@ class _Turn:
             self.action.layers += action.layers
             self.steps.append(step)
         return joins
+
+
+def _shuffle_while_unpacking(program: Program) -> None:
+    """A convolution pads each subpixel's channels to a vector, which wastes most on the fewest."""
+    for step in program.steps:
+        readers = [other for other in program.steps if step.outputs[0] in other.reads]
+        is_last = [reader.op for reader in readers] == ["Unpack"]
+        if step.op == "Conv" and is_last and step.reads == step.inputs:
+            settings = readers[0].settings
+            if len(settings["axes"]) == 1 and settings["axes"][0] % NARROWEST:
+                settings["shuffle"], step.settings["shuffle"] = step.settings["shuffle"], 1
 
 
 def _turns(program: Program, actions: Actions) -> list[_Turn]:
@@ -65,6 +77,7 @@ class Executable:
         self._new_run = partial(Run, team=team, threads=threads, buffers=buffers)
         try:
             program = Program.from_bytes(data)
+            _shuffle_while_unpacking(program)
             actions = Actions(program.constants, threads, registers or host_registers())
             self._turns = _turns(program, actions)
             self._program = replace(program, constants={})

@@ -50,6 +50,24 @@ class Transposition(_Moving):
 
 
 @dataclass(frozen=True)
+class Shuffling(Transposition):
+    """To planes `shuffle` times as fine, from an image whose channels are their subpixels."""
+
+    shuffle: int
+
+    def compute(self, code: Code, operands: Sequence[Pointer], emit: Emit) -> None:
+        (layout,), planes, shuffle = self.sources, code.operands.pointer_at(1), self.shuffle
+        height, width = code.sizes.int_at(0), code.sizes.int_at(1)
+        with code.loop(code.first + code.count, start=code.first) as pixel:
+            block = planes + (pixel + pixel // width * width * (shuffle - 1)) * shuffle
+            with code.loop(layout.channels, shuffle**2) as first:
+                for row in range(shuffle):
+                    subpixels = operands[0] + layout.place(pixel, 0, first + row * shuffle)
+                    line = block + (first * height + row * shuffle) * width
+                    line.store(subpixels.load(shuffle))
+
+
+@dataclass(frozen=True)
 class _Resampling(_Moving):
     """Each result is a weighted sum of two rows and two columns. Borders repeat."""
 

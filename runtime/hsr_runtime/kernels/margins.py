@@ -39,6 +39,8 @@ def unneeded(program: Program, of_outputs: Margins) -> Mapping[str, Margins]:
         read = [made if step.op in (*KEEP_PLACE, "Conv") else Margins()] * len(step.reads)
         if step.op == "Conv":
             read[0] = made.before(step.settings["shuffle"], step.settings["taps"] // 2)
+        if step.op == "Unpack":
+            read[0] = made.before(step.settings.get("shuffle", 1))
         for name, wanted in zip(step.reads, read, strict=True):
             margins[name] = Margins(*map(min, wanted, margins.get(name, wanted)))
     return margins

@@ -104,6 +104,16 @@ def test_a_shuffle_and_the_steps_on_either_side_join_their_convolution(factor, c
     assert ops(steps_of(layers, 2, sizes=[*SIZES, (2, 37, 41)])) == ["Conv", "Conv"]
 
 
+@pytest.mark.parametrize(("factor", "channels"), [(2, 4), (3, 4), (4, 3), (4, 9), (8, 1)])
+def test_a_last_shuffle_is_done_on_the_way_out(factor, channels):
+    def layers(b, x):
+        return shuffled(b, b("Relu", b.conv(x, 2, channels * factor**2)), factor)
+
+    steps_of(layers, 2, sizes=[*SIZES, (2, 37, 41)])
+    run = Executable(lower(graph_of(layers, 2)), 1)
+    assert run._program.steps[-1].settings["shuffle"] == factor
+
+
 @pytest.mark.parametrize(("inputs", "expected"), [(4, ["Conv", "Conv"]), (1, ["Onnx", "Conv"])])
 def test_repeated_edges_join_their_convolution(inputs, expected):
     def layers(b, x):

@@ -71,7 +71,7 @@ def test_a_forked_process_gets_helpers_of_its_own_and_a_free_compiler():
 
 def test_a_tile_that_runs_out_of_memory_lets_go_of_its_buffers(monkeypatch):
     def limited(floats):
-        if floats + sum(buffer.size for buffer in alive.values()) > 6_000_000:
+        if floats + sum(buffer.size for buffer in alive.values()) > 4_000_000:
             raise MemoryError
         alive[next(names)] = buffer = np.empty(floats, np.float32)
         return buffer
