@@ -128,14 +128,18 @@ def test_files_that_users_reported(builtin, real_data, kind):
 
 
 @pytest.mark.parametrize(
-    "place", [np.s_[:, 5:9, 5:9], np.s_[:, :, :3], np.s_[:, :, 4], np.s_[90, :, 4]]
+    ("area", "in_one_band"),
+    [(np.s_[5:9, 5:9], False), (np.s_[:, :3], False), (np.s_[:, 4], False), (np.s_[:, 4], True)],
 )
-def test_the_far_side_of_a_real_scene_is_spared(builtin, real_data, place):
-    truth = real_scene(real_data, "aviris/abu-airport-4.mat") * np.float32(1e-4)
+@pytest.mark.parametrize(
+    ("name", "band"), [("aviris/abu-airport-4.mat", 90), ("cave_8band/flowers_ms", 4)]
+)
+def test_the_far_side_of_a_real_scene_is_spared(builtin, real_data, name, band, area, in_one_band):
+    truth = real_scene(real_data, name, side=192) * np.float32(1e-4)
     coarse = shrink(truth, 4)
     flawed = coarse.copy()
-    flawed[place] = -9999
-    far = blocks(np.indices((25, 25))[1] >= 14, 4)
+    flawed[(band if in_one_band else ..., *area)] = -9999
+    far = blocks(np.indices(coarse.shape[1:])[1] >= 0.55 * coarse.shape[2], 4)
     gains = band_gains(builtin.upscale(flawed), builtin.upscale(coarse), truth, far)
     assert gains.mean() > -0.1
-    assert gains[90] > -0.1
+    assert gains[band] > -0.1

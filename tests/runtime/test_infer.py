@@ -9,6 +9,7 @@ import sys
 import threading
 from importlib.util import find_spec
 
+import h5py
 import numpy as np
 import pytest
 import rasterio
@@ -214,6 +215,17 @@ def test_a_truncated_input_leaves_no_output(scene, tmp_path, tiny):
     assert names(tmp_path) == ["scene.tif"]
 
 
+@pytest.mark.parametrize("options", [(), ("--dry-run",)])
+def test_a_scene_that_no_disk_holds_is_refused_before_its_tiles_are_planned(
+    tmp_path, monkeypatch, options
+):
+    with h5py.File(source := tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("v", (16384, 200_000, 200_000), "f4", chunks=(8, 8, 8))
+    monkeypatch.setattr("hsr_runtime.runs.plan.plan_tiles", lambda *_: pytest.fail("planned"))
+    assert "free" in fail(infer, source, "-o", tmp_path / "o.tif", "--layout", "chw", *options)
+    assert names(tmp_path) == ["huge.h5"]
+
+
 def test_a_write_that_finds_no_room_leaves_no_output(scene, tmp_path, tiny):
     script = (
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)\n"
@@ -280,7 +292,7 @@ def test_every_real_file_goes_through_or_says_why(real_data, tmp_path, tiny):
 
 
 def test_compressed_strips_are_decoded_once_for_a_file_that_runs_by_column(tmp_path, builtin):
-    noise = np.random.default_rng(0).integers(0, 9999, (4, 64, 320), np.int16)
+    noise = np.random.default_rng(0).integers(0, 9999, (4, 128, 320), np.int16)
     source = write_geotiff(tmp_path / "in.tif", noise, compress="deflate", blockysize=1)
     decoded, decode = [], RasterCube._decode
 

@@ -199,8 +199,9 @@ def test_a_remote_output_is_refused(builtin, output):
     assert names_in(Path()) == ["in.tif"]
 
 
+@pytest.mark.parametrize("by_link", [True, False])
 @pytest.mark.parametrize("extension", ["tif", "img", "npy", "zarr"])
-def test_overwriting_keeps_a_link_and_a_mode(tiled, expected, extension):
+def test_overwriting_keeps_a_link_and_a_mode(tiled, expected, extension, by_link):
     real, link = Path(save(f"store/real.{extension}")), Path(f"latest.{extension}")
     real.chmod(mode := 0o700 if real.is_dir() else 0o600)
     link.symlink_to(real)
@@ -208,9 +209,10 @@ def test_overwriting_keeps_a_link_and_a_mode(tiled, expected, extension):
     def check_partial(*_):
         assert Path(f"{real}.partial").stat().st_mode & 0o77 == 0
 
-    tiled.upscale_file("in.tif", link, overwrite=True, progress=check_partial)
+    tiled.upscale_file("in.tif", link if by_link else real, overwrite=True, progress=check_partial)
     assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, mode)
-    np.testing.assert_array_equal([pixels(link), pixels(real)], [expected] * 2)
+    for name in {real, link if by_link else real}:
+        np.testing.assert_array_equal(pixels(name), expected)
 
 
 @pytest.mark.parametrize("resume", [False, True])

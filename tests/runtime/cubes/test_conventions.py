@@ -9,7 +9,7 @@ import pytest
 import rasterio
 import rasterio.warp
 import xarray
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from rasterio.crs import CRS
 
@@ -41,6 +41,10 @@ COUNTS = st.sampled_from([-32767, -9999, -999, -1, 0, 5, 700, 16000])
     ),
     st.booleans(),
 )
+@example("NETCDF4", {}, False)
+@example("NETCDF4", {}, True)
+@example("NETCDF4", {"_FillValue": -1, "missing_value": [-9999]}, False)
+@example("NETCDF4", {"_FillValue": -1, "valid_range": [1, 16000]}, False)
 def test_values_and_fills_agree_with_netcdf4(tmp_path_factory, kind, attributes, unsigned):
     stored = np.resize(np.int16([-32767, -9999, -999, -1, 0, 5, 700, 16000, 20000]), (2, 3, 4))
     own = {k: v if isinstance(v, float) else np.int16(v) for k, v in attributes.items()}

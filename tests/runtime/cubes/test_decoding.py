@@ -88,6 +88,10 @@ def test_a_full_disk_costs_only_time(monkeypatch):
 
 FILES = {
     "one strip": (lambda p: raster(p, VALUES, compress="deflate", blockysize=300), (300, 600)),
+    "one strip a band": (
+        lambda p: raster(p, VALUES, compress="deflate", blockysize=300, interleave="band"),
+        (300, 600),
+    ),
     "strips": (lambda p: raster(p, VALUES, compress="lzw", blockysize=2), (2, 600)),
     "tiles": (lambda p: raster(p, VALUES, "COG", compress="zstd", blocksize=256), (256, 256)),
     "planes": (
