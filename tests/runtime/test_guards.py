@@ -22,8 +22,8 @@ def mpsnr(output, where=...):
 
 
 @pytest.fixture(scope="module")
-def clean(builtin):
-    return builtin.upscale(COARSE)
+def clean(trained):
+    return trained.upscale(COARSE)
 
 
 def swath(height, width):
@@ -32,36 +32,36 @@ def swath(height, width):
 
 
 @pytest.mark.parametrize("side", [1, 3])
-def test_a_hot_pixel_or_glint_spares_the_rest(builtin, clean, side):
+def test_a_hot_pixel_or_glint_spares_the_rest(trained, clean, side):
     cube = COARSE.copy()
     cube[:, 10 : 10 + side, 10 : 10 + side] = 50 * COARSE.max()
     rest = np.ones(FINE.shape, bool)
     rest[:, 28 : 52 + 4 * side, 28 : 52 + 4 * side] = False
-    assert mpsnr(builtin.upscale(cube), rest) > mpsnr(clean, rest) - 0.1
+    assert mpsnr(trained.upscale(cube), rest) > mpsnr(clean, rest) - 0.1
 
 
-def test_constant_bands_stay_constant_and_spare_the_rest(builtin, clean):
+def test_constant_bands_stay_constant_and_spare_the_rest(trained, clean):
     constant = np.broadcast_to(
         np.linspace(0, 7.7, 40, dtype=np.float32)[:, None, None], (40, 40, 40)
     )
-    output = builtin.upscale(np.concatenate([constant[:25], COARSE, constant[25:]]))
+    output = trained.upscale(np.concatenate([constant[:25], COARSE, constant[25:]]))
     assert mpsnr(output[25:73]) == pytest.approx(mpsnr(clean), abs=1e-3)
     assert (np.concatenate([output[:25], output[73:]]) == constant[:, :1, :1]).all()
 
 
 @pytest.mark.parametrize("unit", [1e-8, 1e12])
-def test_units_do_not_matter(builtin, clean, unit):
-    output = builtin.upscale(COARSE * np.float32(unit)) / np.float32(unit)
+def test_units_do_not_matter(trained, clean, unit):
+    output = trained.upscale(COARSE * np.float32(unit)) / np.float32(unit)
     np.testing.assert_allclose(output, clean, rtol=1e-4)
 
 
-def test_every_nodata_value_gives_the_same_valid_pixels(builtin):
+def test_every_nodata_value_gives_the_same_valid_pixels(trained):
     cube = COARSE[:9].round()
     gaps = swath(40, 40)
     fine_gaps = np.kron(gaps, np.ones((4, 4), bool))
     results = []
     for nodata in (-9999, -32768, np.nan):
-        output = builtin.upscale(np.where(gaps, np.float32(nodata), cube), nodata=nodata)
+        output = trained.upscale(np.where(gaps, np.float32(nodata), cube), nodata=nodata)
         np.testing.assert_array_equal(output[:, fine_gaps], np.float32(nodata))
         results.append(output[:, ~fine_gaps])
     np.testing.assert_array_equal(results[0], results[1])
@@ -100,18 +100,18 @@ def test_tiles_agree_across_gaps(exported):
         np.testing.assert_allclose(tiled, upscaler.upscale(cube), rtol=1e-4)
 
 
-def test_dead_bands_stay_nodata_and_blank_nothing(builtin):
+def test_dead_bands_stay_nodata_and_blank_nothing(trained):
     cube = COARSE[:20].round().astype(np.int16)
     with_dead = np.insert(cube, [5, 5, 12], -32768, axis=0)
-    output = builtin.upscale(with_dead, nodata=-32768)
+    output = trained.upscale(with_dead, nodata=-32768)
     assert (output[[5, 6, 14]] == -32768).all()
-    assert np.abs(np.delete(output, [5, 6, 14], axis=0) - builtin.upscale(cube)).max() <= 1
+    assert np.abs(np.delete(output, [5, 6, 14], axis=0) - trained.upscale(cube)).max() <= 1
 
 
-def test_a_band_with_gaps_of_its_own_leaves_the_others_whole(builtin, clean):
+def test_a_band_with_gaps_of_its_own_leaves_the_others_whole(trained, clean):
     cube = COARSE.copy()
     cube[7, 3:] = np.nan
-    output = builtin.upscale(cube)
+    output = trained.upscale(cube)
     assert np.isnan(output).sum() == np.isnan(output[7, 12:]).sum() == 148 * 160
     others = np.arange(48) != 7
     assert mpsnr(output, others) > mpsnr(clean, others) - 0.1
@@ -136,11 +136,11 @@ def test_scaled_integers_and_floats_give_the_same_physical_result(builtin):
     np.testing.assert_allclose(from_counts, from_floats, atol=0.51e-4)
 
 
-def test_dark_pixels_beside_bright_ones_stay_positive(builtin):
+def test_dark_pixels_beside_bright_ones_stay_positive(trained):
     cube = COARSE[:8].copy()
     cube[:, :, :20] *= 0.002
-    assert enlarge(cube, 4).min() < 0 < builtin.upscale(cube).min()
-    assert builtin.upscale(cube, back_project=True).min() > 0
+    assert enlarge(cube, 4).min() < 0 < trained.upscale(cube).min()
+    assert trained.upscale(cube, back_project=True).min() > 0
 
 
 def test_negative_values_and_values_over_one_survive(builtin):
@@ -164,12 +164,12 @@ def test_a_result_that_is_not_finite_is_an_error(builtin):
         builtin.upscale(COARSE[:3], survey=survey, dtype="int16")
 
 
-def test_an_island_in_a_wide_sea_gets_its_detail(builtin, clean):
+def test_an_island_in_a_wide_sea_gets_its_detail(trained, clean):
     sea = np.random.default_rng(0).normal(40, 1, (48, 700, 900)).astype(np.float32)
     sea[:, 333:373, 517:557] = COARSE
     inner = np.s_[:, 24:-24, 24:-24]
     bicubic = mpsnr(enlarge(COARSE, 4), inner)
-    output = Upscaler(backend=builtin.backend, tile=64).upscale(sea, window=(333, 517, 40, 40))
+    output = Upscaler(backend=trained.backend, tile=64).upscale(sea, window=(333, 517, 40, 40))
     assert mpsnr(output, inner) - bicubic > 0.5 * (mpsnr(clean, inner) - bicubic) > 0
 
 
@@ -179,19 +179,19 @@ def test_one_band_with_a_swell_does_not_make_all_the_keys_of_a_noisy_sea(builtin
     assert builtin.survey(sea).bands.to_keys.any(axis=0).all()
 
 
-def test_a_band_of_noise_spares_its_neighbours(builtin):
+def test_a_band_of_noise_spares_its_neighbours(trained):
     cube = COARSE[::6].copy()
     cube[3] = np.random.default_rng(0).normal(1000, 100, (40, 40))
     errors = (
-        np.square(x - FINE[::6]).mean((1, 2)) for x in (builtin.upscale(cube), enlarge(cube, 4))
+        np.square(x - FINE[::6]).mean((1, 2)) for x in (trained.upscale(cube), enlarge(cube, 4))
     )
     assert np.delete(np.divide(*errors), 3).max() < 1
 
 
-def test_an_undeclared_border_stays_exact(builtin):
+def test_an_undeclared_border_stays_exact(trained):
     cube = COARSE[:8].copy()
     cube[:, :, 25:] = 0
-    assert not builtin.upscale(cube)[:, :, 4 * 25 :].any()
+    assert not trained.upscale(cube)[:, :, 4 * 25 :].any()
 
 
 def test_a_survey_that_does_not_suit_the_values_is_pointed_out(builtin, caplog):
@@ -202,12 +202,12 @@ def test_a_survey_that_does_not_suit_the_values_is_pointed_out(builtin, caplog):
     assert "same units" in caplog.text
 
 
-def test_thin_lines_on_dark_ground_are_not_taken_for_outliers(builtin):
+def test_thin_lines_on_dark_ground_are_not_taken_for_outliers(trained):
     fine = np.random.default_rng(0).normal(10, 0.3, (4, 160, 160)).astype(np.float32)
     rows, columns = np.indices((160, 160))
     fine[:, (rows + columns // 3) % 53 < 3] = 1000
     coarse = shrink(fine, 4)
     ours, bicubic = (
-        np.square(x - fine).mean() for x in (builtin.upscale(coarse), enlarge(coarse, 4))
+        np.square(x - fine).mean() for x in (trained.upscale(coarse), enlarge(coarse, 4))
     )
     assert ours < 0.7 * bicubic
