@@ -1,5 +1,6 @@
 """Real engines from the real builder. Nothing here runs one, unless there is a GPU."""
 
+import re
 import sys
 
 import onnx
@@ -109,7 +110,7 @@ def test_asking_for_an_engine_with_no_builder_says_what_to_install(tmp_path, mon
         done = CliRunner().invoke(main, [str(model), "--engine"])
         assert not engines.will_build(None)
     assert (done.exit_code, list(tmp_path.iterdir())) == (1, [model])
-    assert "pip install '.[tensorrt" in done.output
+    assert re.search(r"pip install '\.\[tensorrt(-rtx)?(-cu12)?\]'", done.output)
 
     monkeypatch.setattr(library, "IS_RTX", False)
     monkeypatch.setattr(presence, "has_gpu", lambda: False)

@@ -41,7 +41,7 @@ def test_a_file_changes_only_what_it_names(tmp_path):
         ("[patches]\nbatch = 0", ">= 1 - at `patches.batch`"),
         ("[optimiser]\nrate = nan", ">= 0.0 - at `optimiser.rate`"),
         ("[optimiser]\nbetas = [0.9]", "length 2.* at `optimiser.betas`"),
-        ('[optimiser]\nkind = "sgd"', "'sgd' - at `optimiser.kind`"),
+        ('[optimiser]\nkind = "sgd"', r"adam\|soap.* at `optimiser.kind`"),
         ("[network]\nequivariant = true", "needs s2af = false"),
         ("[network]\nchannels = 0", "must be positive"),
         ("[patches\n", "line 2"),

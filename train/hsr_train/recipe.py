@@ -3,7 +3,7 @@
 from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -41,7 +41,7 @@ class Bands(Table, frozen=True):
 class Patches(Table, frozen=True):
     size: Annotated[int, Meta(ge=2, le=1024)] = 24
     """The side of a patch, in input pixels unless `size_is` says otherwise."""
-    size_is: Literal["input", "output"] = "input"
+    size_is: Annotated[str, Meta(pattern="^(input|output)$")] = "input"
     batch: Annotated[int, Meta(ge=1, le=65536)] = 16
     flips: bool = True
     favour_texture: bool = False
@@ -108,7 +108,7 @@ class Loss(Table, frozen=True):
 
 
 class Optimiser(Table, frozen=True):
-    kind: Literal["adam", "soap"] = "adam"
+    kind: Annotated[str, Meta(pattern="^(adam|soap)$")] = "adam"
     rate: Weight = 1e-4
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     epsilon: Annotated[float, Meta(ge=1e-30, le=1)] = 1e-8

@@ -59,14 +59,13 @@ def test_a_missing_backend_gives_the_line_that_installs_it(bundle, monkeypatch):
 
 
 def test_the_cpu_backend_names_its_extra(exported):
-    library = "onnxruntime"
     script = (
-        f"import sys, numpy, hsr_runtime; sys.modules['{library}'] = None\n"
+        "import sys, numpy, hsr_runtime; sys.modules['onnxruntime'] = None\n"
         "hsr_runtime.Upscaler(sys.argv[1], backend='cpu').upscale(numpy.ones((7, 8, 8)))"
     )
     line = [sys.executable, "-c", script, exported("pudpn-keys")]
     said = subprocess.run(line, capture_output=True, text=True).stderr.splitlines()[-1]
-    assert re.search(rf"BackendError: .*{library}.* pip install '\.\[cpu\]'", said)
+    assert re.search(r"BackendError: .*onnxruntime.* pip install '\.\[cpu\]'", said)
 
 
 def test_the_cpu_backend_refuses_a_device(bundle):
@@ -113,7 +112,7 @@ def test_the_doctor_gives_each_backend_its_fix_and_sees_clashing_wheels(monkeypa
     assert any(line.startswith("  cpu       usable: cpu (fp32") for line in lines)
     assert any(line.startswith("  tensorrt  not usable: ") and "driver" in line for line in lines)
     monkeypatch.setattr(extras, "installed_version", lambda name: "onnxruntime" in name and "1.0")
-    problem = next(line for line in doctor.diagnose() if line.startswith("Problem"))
+    (problem,) = (line for line in doctor.diagnose() if line.startswith("Problem"))
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in problem
 
 
