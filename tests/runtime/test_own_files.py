@@ -128,7 +128,8 @@ def test_overwrite_does_not_reach_anothers_files(files, output):
     "stale", ["o.tfw", "o.TFW", "o.wld", "o.RPB", "o_RPC.TXT", "o.hdr", "o.tif.msk", "o.tif.geoloc"]
 )
 def test_an_earlier_outputs_sidecars_go_with_it(stale):
-    save("plain.tif"), save("o.tif"), plant({stale: WORLD_FILE})
+    text = "ENVI\nfile type = TIFF\n" if stale == "o.hdr" else WORLD_FILE
+    save("plain.tif"), save("o.tif"), plant({stale: text})
     succeed(infer, "plain.tif", "-o", "o.tif", "--overwrite")
     assert sorted(contents()) == ["in.tif", "o.tif", "plain.tif"]
     with rasterio.open("o.tif") as result:

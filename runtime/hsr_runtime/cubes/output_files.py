@@ -4,6 +4,7 @@ They follow from the output's name and format alone. What lies on the disk can o
 off the list, or have the output refused.
 """
 
+import math
 import os
 import re
 import shutil
@@ -11,10 +12,11 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hsr_runtime.cubes.formats.envi import TYPES
 from hsr_runtime.cubes.formats.envi_header import Header
-from hsr_runtime.cubes.names import PARTIAL, appended
+from hsr_runtime.cubes.names import PARTIAL, PICTURE_SUFFIXES, appended, header_of
 from hsr_runtime.cubes.outputs import ENVI, FORMATS, GEOTIFF, HEADER, WORLD_FILES, Format, format_of
 from hsr_runtime.cubes.virtual import VirtualPath, holder
 from hsr_runtime.errors import InputError, OutputError
@@ -31,7 +33,7 @@ _TIFFS = tuple(suffix for suffix, kind in FORMATS.items() if kind is GEOTIFF)
 _RAW_FILES = tuple(suffix for suffix, kind in FORMATS.items() if kind is ENVI and suffix != HEADER)
 _IMAGES = (*_TIFFS, *_RAW_FILES, ".jp2", ".ntf", ".nitf")
 # The images that would read a sidecar of their stem, where they are not just _IMAGES.
-_READ_BY = {**dict.fromkeys(WORLD_FILES, _TIFFS), ".wld": (*_IMAGES, ".png", ".jpg", ".jpeg")}
+_READ_BY = {**dict.fromkeys(WORLD_FILES, _TIFFS), ".wld": (*_IMAGES, *PICTURE_SUFFIXES, ".gif")}
 # Other programs use these extensions too, for files that no image reads.
 _MARKS = {".aux": b"ehfa_header_tag", ".rrd": b"ehfa_header_tag", ".tab": b"raster"}
 _ZARR_ROOTS = (".zgroup", ".zarray", "zarr.json")
@@ -87,8 +89,9 @@ class OutputFiles:
                     continue
                 owner = _other_owner(path, suffix.lower(), data, is_envi=self.format is ENVI)
                 is_written = bool(self.header and _same(path, self.header))
-                if suffix.lower() == HEADER and owner and not is_written:
-                    continue  # Readers pair it with that file, and not with ours.
+                is_spare_header = suffix.lower() == HEADER and not is_written
+                if is_spare_header and (owner or not (self.header or _is_envi_header(path))):
+                    continue  # No reader pairs it with our file.
                 found.append(path)
                 if owner:
                     obstacles.append(f"{path} describes {owner}: choose another output name")
@@ -200,7 +203,7 @@ def _other_owner(sidecar: Path, suffix: str, data: Path, *, is_envi: bool) -> Pa
 
     if suffix != HEADER:
         return next(others(_READ_BY.get(suffix, _IMAGES)), None)
-    size, is_ours = _described_size(sidecar)
+    size, least, is_ours = _described(sidecar)
     raw = [*others(_RAW_FILES), *(path for path in others([""]) if path.stat().st_size == size)]
     for path in raw:
         if not appended(path, HEADER).is_file():
@@ -209,17 +212,39 @@ def _other_owner(sidecar: Path, suffix: str, data: Path, *, is_envi: bool) -> Pa
         return None
     if tiff := next(others(_TIFFS), None):
         return tiff
-    # ENVI's data may have any extension, so it is known by its size.
-    namesakes = (path for path in data.parent.iterdir() if path.stem == data.stem)
-    fitting = (path for path in namesakes if path.is_file() and path.stat().st_size == size)
-    return next((path for path in fitting if not _same(path, data) and path != sidecar), None)
+    # Raw data may have any extension, so it is known by its size.
+    for path in data.parent.iterdir():
+        if path.stem == data.stem and path.is_file() and not _same(path, data) and path != sidecar:
+            is_paired = _same(header_of(path) or path, sidecar)
+            if (length := path.stat().st_size) == size or (is_paired and length >= least):
+                return path
+    return None
 
 
-def _described_size(path: Path) -> tuple[int | None, bool]:
-    """The bytes of data that a header describes, and whether this toolkit wrote it."""
+class _Described(NamedTuple):
+    """The data file of a .hdr file."""
+
+    size: int | None = None
+    least: float = 0
+    """It may have a trailer or be compressed, and other kinds of label do not tell its size."""
+    is_ours: bool = False
+
+
+def _described(path: Path) -> _Described:
     with suppress(InputError, OSError, KeyError):
         header = Header(path)
         values = header.count("bands") * header.count("lines") * header.count("samples")
         width = int(TYPES[header.count("data type")][1:])
-        return header.count("header offset", 0) + values * width, "hsr version" in header
-    return None, False
+        size = header.count("header offset", 0) + values * width
+        least = 0 if header.count("file compression", 0) else size
+        is_raw = "tiff" not in header.get("file type", "").lower()
+        return _Described(size, least if is_raw else math.inf, "hsr version" in header)
+    return _Described()
+
+
+def _is_envi_header(path: Path) -> bool:
+    try:
+        Header(path)
+    except (InputError, OSError):
+        return False
+    return True

@@ -68,7 +68,18 @@ def _node(tree: Tree, key: str, dataset: h5py.Dataset, attributes: dict[str, Any
         if missing := [number for number in filters if not h5py.h5z.filter_avail(number)]:
             array = _Undecodable(tree.path, dataset, missing[0])
     dimensions = partial(_dimensions, dataset)
-    return Node(key, array, attributes, dataset.chunks, offset, dimensions, is_prefilled)
+    sources = _sources(tree.path, dataset)
+    return Node(key, array, attributes, dataset.chunks, offset, dimensions, is_prefilled, sources)
+
+
+def _sources(path: Path, dataset: h5py.Dataset) -> tuple[Path, ...]:
+    """HDF5 looks for a virtual dataset's files beside it, and in the working folder."""
+    if isinstance(path, VirtualPath):
+        return ()
+    named = [part.file_name for part in dataset.virtual_sources()] if dataset.is_virtual else []
+    named += [name for name, _, _ in dataset.external or ()]
+    places = (folder / name for name in named for folder in (path.parent, Path()))
+    return tuple(dict.fromkeys(place.resolve() for place in places if place.is_file()))
 
 
 @cache

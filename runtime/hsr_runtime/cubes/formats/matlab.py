@@ -12,10 +12,11 @@ import numpy as np
 
 from hsr_runtime.arrays import Array
 from hsr_runtime.cubes.content import layout_by_pixels
-from hsr_runtime.cubes.cube import ArrayCube, Cube, check_limits
+from hsr_runtime.cubes.cube import ArrayCube, Cube, check_length, check_limits
 from hsr_runtime.cubes.formats.tree import Node, node_cube
 from hsr_runtime.cubes.layouts import chw_shape, describe_shape, settle_layout, squeezed
 from hsr_runtime.cubes.variables import OWN_NAMES, Variables, choose_variable, is_small, text_of
+from hsr_runtime.cubes.virtual import size_of
 from hsr_runtime.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ CLASSES = {
     "single": "float32",
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
+_BEST_DEFLATION = 1032
+"""No byte of a file holds more values, so a header that asks for more is not given the memory."""
 _Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -60,6 +63,7 @@ def _open_v5(path: Path, layout: str | None, variable: str | None) -> Cube:
         if len(shapes[key]) == 3:
             order = layout or ("hwc" if shapes[key][2] <= shapes[key][0] else "chw")
             check_limits(str(path), chw_shape(shapes[key], order), CLASSES[classes[key]])
+        check_length(path, size_of(path), prod(shapes[key]) // _BEST_DEFLATION)
         array = loadmat(file, variable_names=[key])[key].reshape(shapes[key], order="F")
     # MATLAB packs whole-numbered doubles into integers, but the variable's class is its type.
     dtype = None if np.iscomplexobj(array) else CLASSES[classes[key]]

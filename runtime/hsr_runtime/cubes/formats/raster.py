@@ -24,7 +24,14 @@ from hsr_runtime.cubes.formats.gdal import open_dataset, read_metadata
 from hsr_runtime.cubes.metadata import Metadata
 from hsr_runtime.cubes.variables import numbers_of
 from hsr_runtime.cubes.views import described
-from hsr_runtime.cubes.virtual import VirtualPath, as_path, is_packed, is_remote, size_of
+from hsr_runtime.cubes.virtual import (
+    VirtualPath,
+    as_path,
+    is_packed,
+    is_remote,
+    is_subdataset,
+    size_of,
+)
 from hsr_runtime.errors import InputError
 from hsr_runtime.windows import Window
 
@@ -97,12 +104,13 @@ class RasterCube(DecodedCube):
         # GDAL keeps the last block that it decoded, so its bands can be taken a few at a time.
         self._is_one_block = is_tiff and block == dataset.shape
         by_band = structure.get("INTERLEAVE") == "BAND"
+        own = as_path(dataset.files[0]) if is_subdataset(path) and dataset.files else path
         super().__init__(
             str(path),
             (len(self._bands), dataset.height, dataset.width),
             dtype,
             replace(metadata, nodata=None) if differ else metadata,
-            [path, *(as_path(file) for file in dataset.files[1:])],
+            list(dict.fromkeys([own, *_files_behind(dataset, {path.resolve()})])),
             block=_source_block(dataset) or block,
             depth=1 if by_band or self._is_one_block else None,
             masked=bool(self._alpha or self._masks),
@@ -199,6 +207,17 @@ class RasterCube(DecodedCube):
     def close(self) -> None:
         self._release()
         super().close()
+
+
+def _files_behind(dataset: Any, seen: set[Path]) -> Iterator[Path]:
+    """GDAL lists a VRT's sources, but not theirs."""
+    for file in map(as_path, dataset.files[1:]):
+        yield file
+        is_local_vrt = file.suffix.lower() == ".vrt" and not isinstance(file, VirtualPath)
+        if is_local_vrt and file.is_file() and file.resolve() not in seen:
+            seen.add(file.resolve())
+            with open_dataset(file, driver="VRT") as source:
+                yield from _files_behind(source, seen)
 
 
 def _check_boxes(path: Path) -> None:

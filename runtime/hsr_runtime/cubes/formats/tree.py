@@ -34,6 +34,8 @@ class Node:
     """Gives the dimensions' names, which can be slow to find."""
     is_prefilled: bool = False
     """Whether pixels that were never written hold NetCDF's default fill."""
+    sources: tuple[Path, ...] = ()
+    """The other files that hold its values."""
 
     def __array__(self, *_: Any, **__: Any) -> Array:
         return np.asarray(self.array[...])
@@ -110,7 +112,7 @@ class _ChunkedCube(DecodedCube):
             _as_chw(node, layout, node.shape),
             node.dtype,
             metadata,
-            [path],
+            [path, *node.sources],
             block=(rows, cols),
             depth=depth,
             sequential=is_packed(path) and layout[0] == "c",
