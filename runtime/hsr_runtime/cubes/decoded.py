@@ -215,14 +215,16 @@ class DecodedCube(Cube):
     def _cut(self, window: Window) -> Iterator[Window]:
         """The pieces that a window touches. A large cell is kept as several."""
 
-        def spans(part: slice, cell: int, length: int) -> Iterator[tuple[int, int]]:
+        def spans(part: slice, cell: int, length: int, side: int) -> Iterator[tuple[int, int]]:
             for first in range(part.start - part.start % cell, part.stop, cell):
-                end = min(first + cell, length)
-                skipped = max(0, part.start - first) // _PIECE_SIDE * _PIECE_SIDE
-                for start in range(first + skipped, min(end, part.stop), _PIECE_SIDE):
-                    yield start, min(_PIECE_SIDE, end - start)
+                end, skipped = min(first + cell, length), max(0, part.start - first) // side * side
+                for start in range(first + skipped, min(end, part.stop), side):
+                    yield start, min(side, end - start)
 
-        down, across = map(spans, window.slices, self._cell, self.shape[1:])
+        # The wider a scene of strips, the fewer rows its cells have, so their pieces grow wider.
+        usual_bytes = min(self._cell[0], _PIECE_SIDE) * _PIECE_SIDE * self._pixel_bytes
+        sides = _PIECE_SIDE, _PIECE_SIDE * max(1, _LEAST_PIECE_BYTES // usual_bytes)
+        down, across = map(spans, window.slices, self._cell, self.shape[1:], sides)
         return (Window(r, c, height, width) for (r, height), (c, width) in product(down, across))
 
     def _batches(self, cells: list[tuple[int, int]]) -> list[Window]:

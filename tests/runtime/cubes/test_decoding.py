@@ -66,6 +66,13 @@ def test_only_the_blocks_of_the_chosen_bands_are_decoded(depth, bands, masked):
     assert (np.isin(groups, groups[bands]) == cube.counts.T).all()
 
 
+def test_strips_too_long_to_be_joined_are_not_kept_in_tiny_pieces(monkeypatch):
+    monkeypatch.setattr(decoded, "_GROWN_CELL_BYTES", 0)
+    cube = Counting(block=(1, 600))
+    assert (np.ma.getdata(cube.read(Window(3, 250, 9, 300))) == VALUES[:, 3:12, 250:550]).all()
+    assert len(cube.store.pieces) == 9
+
+
 def test_a_stack_reads_only_the_parts_with_the_chosen_bands():
     parts = [Counting(block=(64, 290), depth=1) for _ in range(3)]
     stack = Stack("stack", parts, range(14, 0, -1))
