@@ -1,7 +1,8 @@
 """MAT files. A cube is rows x columns x bands, or a matrix of pixels beside nRow and nCol."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
@@ -15,6 +16,7 @@ from hsr_runtime.cubes.content import layout_by_pixels
 from hsr_runtime.cubes.cube import ArrayCube, Cube, check_length, check_limits
 from hsr_runtime.cubes.formats.tree import Node, node_cube
 from hsr_runtime.cubes.layouts import chw_shape, describe_shape, settle_layout, squeezed
+from hsr_runtime.cubes.metadata import Metadata
 from hsr_runtime.cubes.variables import OWN_NAMES, Variables, choose_variable, is_small, text_of
 from hsr_runtime.cubes.virtual import size_of
 from hsr_runtime.errors import InputError
@@ -67,7 +69,13 @@ def _open_v5(path: Path, layout: str | None, variable: str | None) -> Cube:
         array = loadmat(file, variable_names=[key])[key].reshape(shapes[key], order="F")
     # MATLAB packs whole-numbered doubles into integers, but the variable's class is its type.
     dtype = None if np.iscomplexobj(array) else CLASSES[classes[key]]
-    return _in_memory(path, array, variables, layout, dtype)
+    cube = _in_memory(path, array, variables, layout, dtype)
+
+    def plane(key: str, order: str) -> Cube:
+        with path.open("rb") as file:
+            return ArrayCube(loadmat(file, variable_names=[key])[key][None], f"c{order}")
+
+    return _placed(cube, shapes, layout if array.ndim == 3 else None, plane)
 
 
 class _Reversed:
@@ -104,11 +112,43 @@ def _open_v73(path: Path, layout: str | None, variable: str | None, is_ours: boo
         variables = _described_by(small, is_ours)
         node = tree.nodes[_choose(path, shapes, variables, variable)]
         if len(shapes[node.key]) != 3:
-            return _in_memory(path, np.transpose(np.asarray(node)), variables, layout)
-        layout = layout or ("hwc" if is_ours else _layout(path, _Reversed(node), variables))
-        metadata = variables.metadata(shapes[node.key][layout.index("c")])
-        cube = node_cube(path, replace(node, name_dimensions=tuple), layout[::-1], metadata)
+            cube, layout = _in_memory(path, np.transpose(np.asarray(node)), variables, layout), None
+        else:
+            layout = layout or ("hwc" if is_ours else _layout(path, _Reversed(node), variables))
+            metadata = variables.metadata(shapes[node.key][layout.index("c")])
+            cube = node_cube(path, replace(node, name_dimensions=tuple), layout[::-1], metadata)
+
+        def plane(key: str, order: str) -> Cube:
+            return node_cube(path, tree.nodes[key], order[::-1], Metadata())
+
         cube.own(stack.pop_all())
+        stack.enter_context(cube)
+        _placed(cube, shapes, layout, plane)
+        stack.pop_all()
+    return cube
+
+
+def _placed(
+    cube: Cube, shapes: _Shapes, layout: str | None, plane: Callable[[str, str], Cube]
+) -> Cube:
+    """A latitude and a longitude for each pixel make it a swath."""
+    found = [[key for key in shapes if key[:3].lower() == kind] for kind in ("lat", "lon")]
+    if cube.metadata.transform or not all(found):
+        return cube
+    from hsr_runtime.cubes.formats.tree_place import DEGREES, NOT_A_SWATH, geolocation_of
+
+    order = (layout or "hw").replace("c", "")
+    shape = cube.shape[1:] if order == "hw" else cube.shape[:0:-1]
+    fitting = [
+        [key for key in keys if shapes[key] == shape and re.fullmatch(name, key, re.I)]
+        for keys, name in zip(found, DEGREES.values(), strict=True)
+    ]
+    if all(fitting):
+        latitude, longitude = (plane(keys[0], order) for keys in fitting)
+        place = geolocation_of(cube, latitude, longitude)
+        cube.metadata = replace(cube.metadata, geolocation=place)
+    else:
+        logger.warning(NOT_A_SWATH, cube.name)
     return cube
 
 
@@ -121,10 +161,6 @@ def _image_size(variables: Variables) -> tuple[int, int] | None:
 
 
 def _choose(path: Path, shapes: _Shapes, variables: Variables, variable: str | None) -> str:
-    if {"lat", "lon"} <= {key[:3].lower() for key in shapes}:
-        logger.warning(
-            "%s: a MAT file's latitudes are not read, so the result has no place", path.name
-        )
     cubes = [key for key, shape in shapes.items() if len(shape) == 3]
     if not cubes:
         size = _image_size(variables)

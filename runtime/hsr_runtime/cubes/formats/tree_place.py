@@ -23,15 +23,16 @@ logger = logging.getLogger(__name__)
 
 _MAX_JITTER_PIXELS = 0.05  # Coordinates are often rounded to float32.
 _METRES = {"km": 1e3, "kilometer": 1e3, "kilometre": 1e3, "m": 1.0, "meter": 1.0, "metre": 1.0}
-_DEGREES = {"latitude": r"lat(itude)?(_vnir)?", "longitude": r"lon(g|gitude)?(_vnir)?"}
+DEGREES = {"latitude": r"lat(itude)?(_vnir)?", "longitude": r"lon(g|gitude)?(_vnir)?"}
+NOT_A_SWATH = "%s: its latitudes are not given for each pixel, so the result has no place"
 
 
 def is_position(node: Node) -> bool:
-    return any(_is(node, kind) for kind in _DEGREES)
+    return any(_is(node, kind) for kind in DEGREES)
 
 
 def _is(node: Node, kind: str) -> bool:
-    return node.text("standard_name") == kind or bool(re.fullmatch(_DEGREES[kind], node.name, re.I))
+    return node.text("standard_name") == kind or bool(re.fullmatch(DEGREES[kind], node.name, re.I))
 
 
 def coordinate(tree: Tree, node: Node, axis: int) -> Node | None:
@@ -198,15 +199,14 @@ def _swath(tree: Tree, node: Node, layout: str, cube: Cube) -> Geolocation | Non
     order = layout.replace("c", "")
     shape = cube.shape[1:] if order == "hw" else cube.shape[:0:-1]
     others = [other for other in tree.nearest(node) if len(other.shape) > 1]
-    found = [[other for other in others if _is(other, kind)] for kind in _DEGREES]
+    found = [[other for other in others if _is(other, kind)] for kind in DEGREES]
     fitting = [
         [other for other in nodes if tuple(other.shape[i] for i in other.axes(2)) == shape]
         for nodes in found
     ]
     if not all(fitting):
         if all(found):
-            message = "%s: its latitudes are not given for each pixel, so the result has no place"
-            logger.warning(message, cube.name)
+            logger.warning(NOT_A_SWATH, cube.name)
         return None
     planes = [node_cube(tree.path, n[0], order, value_metadata(n[0], 1)) for n in fitting]
     return geolocation_of(cube, planes[0], planes[1])
