@@ -151,11 +151,12 @@ def _gains(values, keys, levels, survey):
     return guards.trust * fade * _share(gains.SLACK * xy * np.abs(xy), yy * np.maximum(xx, yy))
 
 
-def _balanced_means(values, linear, added, floor, is_valid):
+def _balanced_means(values, linear, floor, is_valid):
     scale = linear.shape[1] // values.shape[1]
-    means, borrowed = (shrink(each, scale, "area") for each in (linear, added))
+    means, borrowed = (shrink(x, scale, "area") for x in (linear, linear - enlarge(values, scale)))
     means -= np.maximum(borrowed - balance.MOST_BORROWED * (_box(values) - floor), 0)
-    means = np.maximum(means, values - balance.MOST_LENT * (values - floor))
+    kept = balance.KEPT * np.maximum(shrink(enlarge(values, scale), scale, "area") - values, 0)
+    means = np.maximum(means, values + kept - balance.MOST_LENT * (values - floor))
     taps = enlarging_taps(scale).mean(axis=0)
     taken, given = (_filtered(planes, taps, taps) for planes in (values * is_valid, 1.0 * is_valid))
     debts = (means - values - (taken - values * given)) * is_valid
@@ -200,7 +201,7 @@ def result_of(stored, detail, settings):
     if survey.guards or settings.conserve:
         means = values
         if not settings.conserve:
-            means = _balanced_means(values, linear, added, floor, ~missing & ~is_fill)
+            means = _balanced_means(values, linear, floor, ~missing & ~is_fill)
         dtype = settings.encoding.dtype
         least, most = (
             (-1e15, 1e15) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

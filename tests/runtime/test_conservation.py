@@ -49,6 +49,29 @@ def test_a_bright_object_beside_a_gap_keeps_its_signal(builtin, slant, column):
     np.testing.assert_allclose(made, np.nansum(cube, axis=(1, 2)), rtol=1e-4)
 
 
+@pytest.mark.parametrize("sigma", [None, 0.4, 0.55, 0.9])
+@pytest.mark.parametrize("scale", SCALES)
+def test_points_on_black_ground_keep_their_signal_whatever_the_blur(scale, sigma):
+    upscaler, random = Upscaler(scale=scale, backend="cpu"), np.random.default_rng(0)
+    for count in 1, 2, 4, 9:
+        cube = np.zeros((4, 24, 24), np.float32)
+        rows, columns = random.integers(10, 14, (2, count))
+        cube[:, rows, columns] = np.outer([7, 8, 9, 10], 10 ** random.uniform(2, 3, count))
+        result = upscaler.upscale(cube, sigma=sigma)
+        np.testing.assert_allclose(result.mean((1, 2)), cube.mean((1, 2)), rtol=1e-3)
+        assert result.min() >= 0
+
+
+@pytest.mark.parametrize("sigma", [None, 0.55])
+@pytest.mark.parametrize("scale", [2, 4])
+def test_a_band_of_few_counts_is_not_rounded_away(scale, sigma):
+    means = np.array([0.02, 0.3, 2, 8, 500])[:, None, None]
+    cube = np.random.default_rng(0).poisson(means, (5, 48, 48)).astype(np.uint16)
+    result = Upscaler(scale=scale, backend="cpu").upscale(cube, sigma=sigma)
+    np.testing.assert_allclose(result.mean((1, 2)), cube.mean((1, 2)), rtol=1e-3)
+    assert (block_means(result, scale)[-1] != cube[-1]).any()
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_every_band_keeps_its_mean_whatever_the_network(model):
     upscaler = Upscaler(backend=TorchBackend(tiny_checkpoint(model)))

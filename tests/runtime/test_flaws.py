@@ -58,6 +58,24 @@ def test_a_random_flaw_spares_the_rest_when_a_blur_is_undone(trained, real_data,
     check_random_flaw(trained, real_data, seed, sigma=0.55)
 
 
+@pytest.mark.parametrize("rows", [4, 12])
+def test_a_strip_of_noise_does_not_damp_the_correction_elsewhere(builtin, real_data, rows):
+    truth = real_scene(real_data, "overhead/naip_chico_2018_16.tif")
+    coarse, far = shrink(truth, 4, "gaussian", 0.55), np.indices(truth.shape[1:])[0] >= 128
+    flawed = coarse.copy()
+    flawed[:, :rows] = np.random.default_rng(1).normal(coarse.mean(), 60, flawed[:, :rows].shape)
+    results = (builtin.upscale(each, sigma=0.55) for each in (flawed, coarse))
+    assert band_gains(*results, truth, far).mean() > -0.1
+
+
+def test_a_chequered_strip_does_not_take_bands_out_of_the_keys(builtin, real_data):
+    truth = real_scene(real_data, VALIDATION[0])
+    coarse, (rows, columns) = shrink(truth, 4), np.indices((64, 64))
+    flawed = coarse + coarse.max() * ((rows + columns) % 2 * (rows < 13)).astype(np.float32)
+    results = (builtin.upscale(each) for each in (flawed, coarse))
+    assert band_gains(*results, truth, blocks(rows >= 32, 4)).mean() > -0.1
+
+
 def check_random_flaw(trained, real_data, seed, sigma=None):
     random = np.random.default_rng(seed)
     truth = real_scene(real_data, SCENES[seed % len(SCENES)], side=192)

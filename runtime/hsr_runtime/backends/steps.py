@@ -146,7 +146,7 @@ class PreparedTile:
         tables, within = self.tables, area.relative_to(self.windows.seen)
         values, detail = self.part(self.values, area), detail.crop(within.scaled(self.tables.scale))
         sharp = self.sharp and self.part(self.sharp, area)
-        sources = Sources(values, detail, tables.mix, tables.pedestal, smooth=sharp)
+        sources = Sources(values, detail, tables.mix, tables.pedestal, tables.faint, smooth=sharp)
         if not (self.guarded and tables.guards and self.depth):
             return self._back_projected(processor, sources)
         level = self.guarded.levels.crop(within)

@@ -23,6 +23,7 @@ class Tables(NamedTuple):
     mix: Tensor
     zero: Tensor
     pedestal: Tensor | None
+    faint: Tensor | None
     marks: Tensor | None
     scale: int
     shrinking: Tensor
@@ -54,6 +55,7 @@ class Tables(NamedTuple):
             put("mix", bands.mix),
             processor.put("result's zero", settings.decoding.zero),
             None if survey.pedestal is None else put("pedestal", survey.pedestal),
+            None if (faint := settings.faint_bands) is None else put("faint", faint),
             None if marks is None else processor.put("marks", marks),
             scale,
             put("shrinking", shrinking_taps(scale, *settings.trained_blur)),

@@ -20,7 +20,7 @@ from hsr_runtime.scene.guards import LARGEST_KEY, LARGEST_TRAINED_KEY, Guards
 from hsr_runtime.scene.key_bands import band_map
 from hsr_runtime.scene.nodata import Decoding, fill_gaps
 from hsr_runtime.scene.noise import measure_roughness
-from hsr_runtime.scene.precision import find_pedestal, is_wide
+from hsr_runtime.scene.precision import find_pedestal, have_few_counts, is_wide
 from hsr_runtime.scene.sample import PATCH_SIDE, SAMPLE_PATCHES, mosaic, sample_stored
 from hsr_runtime.scene.statistics import measure_bands
 from hsr_runtime.scene.survey import Survey
@@ -69,6 +69,8 @@ def _measure(
     sensed, correction = patches, None
     if blur:
         correction = Correction.fit(blur.sigmas, spec, *measure_roughness(sensed, ordinary, stats))
+        if stored.dtype.kind != "f":  # It would only sharpen their rounding.
+            correction.weights[:, have_few_counts(stats.low, stats.high, pedestal)] = 0
         patches = correction.applied(sensed, missing, pedestal)
     fit = partial(fit_detail, patches, ordinary, stats, usual_only=not plain)
     bands, guards, trust = band_map(stats, spec, cube.metadata, fit, pedestal), None, 1.0

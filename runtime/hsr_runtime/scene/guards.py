@@ -8,7 +8,7 @@ import numpy as np
 from hsr_runtime.arrays import Array
 from hsr_runtime.scene.fills import Fills
 
-LARGEST_KEY, LARGEST_TRAINED_KEY = 3, 12
+LARGEST_KEY, LARGEST_TRAINED_KEY = 6, 12
 """In deviations: the usual part of a scene's own, or those of an all-bands model's training set."""
 
 

@@ -19,6 +19,8 @@ SHARED_STRIPES = 0.5
 USUAL = 0.8, 20.0
 """A share of the steps between pixels, and how many times their size a step may count for. With
 less, a few edges on flat ground would pass for noise, and be left blurred."""
+MOST_SWAY = 4.0
+"""Times the median. Larger values do not count in how one band follows the next."""
 CLOUD, CLOUD_BANDS = 6.0, 8
 """Pixels this many deviations from the mean, in any of this many bands, tell of no noise."""
 _QUARTILE, _MEDIAN = 0.3186, 0.6745
@@ -51,9 +53,15 @@ def _whole_and_own(measure: Callable[[Array], Array], values: Array) -> tuple[Ar
     """Each band's measure, and that of its own part: bands share texture, and not noise."""
     whole = measure(values)
     least = whole.copy()
+    # A few damaged pixels would rule the slope, and leave the texture in the rest.
+    size = np.hypot(values[1:], values[:-1])
+    usual = np.maximum(MOST_SWAY * quantiles(size, 0.5), np.finfo(float).tiny)[:, None]
+    sway = np.where(size > usual, 0, 1)
     for own, other in (np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:]):
-        energy = np.square(values[other]).sum(axis=1)
-        slope = (values[own] * values[other]).sum(axis=1) / np.where(energy > 0, energy, np.inf)
+        energy = (sway * np.square(values[other])).sum(axis=1)
+        slope = (sway * values[own] * values[other]).sum(axis=1) / np.where(
+            energy > 0, energy, np.inf
+        )
         rest = values[own] - slope[:, None] * values[other]
         # A band that is a copy of the next says nothing of their noise.
         is_copy = np.square(rest).sum(axis=1) <= 1e-10 * slope**2 * energy

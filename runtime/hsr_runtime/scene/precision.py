@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hsr_runtime.arrays import Array
+from hsr_runtime.arrays import Array, Mask
 from hsr_runtime.errors import InputError
 from hsr_runtime.scene.statistics import quantiles, spread_evenly
 
@@ -11,11 +11,19 @@ HIGHEST_LEVEL = 2.0**13
 """In usual steps between neighbours. Float32 then still cuts such a step into a thousand."""
 MOST_LOST = 0.05
 PAIRS = 1024
+FEW_COUNTS = 64
+"""As a band's limit, which lies eight ranges beyond its values: these then stay under about 8."""
 
 
 def is_wide(dtype: np.dtype[np.generic]) -> bool:
     """Whether float32 cannot hold every value of this type."""
     return np.result_type(dtype, np.float32) != np.float32
+
+
+def have_few_counts(low: Array, high: Array, pedestal: Array | None) -> Mask:
+    """The bands, with these limits, whose mean would show the rounding of a result to integers."""
+    reach = np.abs(np.array([low, high]) + (0 if pedestal is None else pedestal))
+    return np.asarray(reach.max(axis=0) <= FEW_COUNTS)
 
 
 def find_pedestal(stored: Array, known: Array, zero: Array, name: str) -> Array | None:

@@ -18,8 +18,8 @@ USUAL = 0.7, 6.0
 """A share of the pixels, and how many times their distance from the median is still usual."""
 FLAT = 1e-6
 """A band that varies by less than this share of its level holds only rounding error."""
-NOISE = 0.2
-"""A band whose neighbouring pixels correlate less than this shows no scene."""
+NOISE = 0.13
+"""A band whose neighbouring pixels agree less than this, a correlation of 0.25, shows no scene."""
 SPOTS = 600
 """How many pixels give the quantiles, and show which bands are noise."""
 FEWEST_PAIRS = 100
@@ -119,13 +119,15 @@ def _moments(
 
 def _are_noise(normal: Floats) -> Mask:
     """Which bands are only noise, from z-scored spots."""
-    is_usual = np.abs(normal) < 4
-    pairs = is_usual[0] & is_usual[1:]
-    own, next_ = (np.where(pairs, each, np.float32(0)) for each in (normal[0], normal[1:]))
-    alike, energy = (own * next_).sum(axis=-1), (own * own + next_ * next_).sum(axis=-1) / 2
+    own, next_ = normal[0], normal[1:]
+    energy = own * own + next_ * next_
+    # Each pair has one vote, from -1 to 1, so that no flaw can outweigh the rest.
+    votes = np.divide(2 * own * next_, energy, out=np.zeros_like(energy), where=energy > 0)
+    pairs = np.count_nonzero(energy > 0, axis=-1)
     # The smoother direction counts, where there is enough of it to tell.
-    is_judged = np.count_nonzero(pairs, axis=-1) >= FEWEST_PAIRS
-    return np.asarray(is_judged.any(axis=0) & ((alike < NOISE * energy) | ~is_judged).all(axis=0))
+    is_judged = pairs >= FEWEST_PAIRS
+    is_rough = votes.sum(axis=-1) < NOISE * pairs
+    return np.asarray(is_judged.any(axis=0) & (is_rough | ~is_judged).all(axis=0))
 
 
 def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStatistics, Mask]:
@@ -166,7 +168,9 @@ def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStat
     widest = np.where(deviation > 0, WIDEST * deviation, np.inf)
     low, high = np.maximum(low, mean - widest), np.minimum(high, mean + widest)
     scale = np.where(deviation > 0, deviation, np.inf).astype(np.float32)[:, None]
-    is_noise = _are_noise((spots - mean.astype(np.float32)[:, None]) / scale)
+    is_noise = _are_noise(
+        ((spots - mean.astype(np.float32)[:, None]) / scale).clip(-WIDEST, WIDEST)
+    )
     # A band that is missing over most of the scene must not leave the fit with no pixels.
     fewest = min(np.quantile(flaws, 0.1, method="lower"), np.count_nonzero(deviation) - 1)
     statistics = BandStatistics(mean, deviation, low, high, is_noise)

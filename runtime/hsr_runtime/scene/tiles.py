@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hsr_runtime.arrays import Array, Floats
+from hsr_runtime.arrays import Array, Floats, Mask
 from hsr_runtime.kernels.tensor import Tensor
 from hsr_runtime.model.spec import BICUBIC, ModelSpec
 from hsr_runtime.resample import BICUBIC_REACH
 from hsr_runtime.scene.encoding import Encoding
 from hsr_runtime.scene.nodata import FILL_REACH, Decoding
+from hsr_runtime.scene.precision import have_few_counts
 from hsr_runtime.scene.survey import Survey
 from hsr_runtime.windows import Window, round_up
 
@@ -98,11 +99,24 @@ class TileSettings:
     trained_blur: tuple[str, float] = BICUBIC
 
     @property
+    def faint_bands(self) -> Mask | None:
+        """Those that the guards must keep from being rounded away, if there are any."""
+        survey = self.survey
+        if survey.guards is None or self.encoding.dtype.kind == "f":
+            return None
+        faint = have_few_counts(survey.bands.low, survey.bands.high, survey.pedestal)
+        return faint if faint.any() else None
+
+    @property
     def kernel_choices(self) -> tuple[object, ...]:
         """All but the types that decides which kernels run."""
         guards = self.survey.guards
         guarded = guards and (guards.largest_key, len(guards.fills.spectra) > 0)
-        absent = self.survey.pedestal is None, self.survey.correction is None
+        absent = (
+            self.survey.pedestal is None,
+            self.survey.correction is None,
+            self.faint_bands is None,
+        )
         return self.back_project, self.conserve, guarded, absent
 
 

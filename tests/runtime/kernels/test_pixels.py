@@ -20,6 +20,7 @@ from hsr_runtime.kernels.pixels.host import Host
 from hsr_runtime.kernels.pixels.launch import describe_launch
 from hsr_runtime.kernels.pixels.prepare import brightest
 from hsr_runtime.kernels.pixels.ptx import ptx_of
+from hsr_runtime.resample import shrink
 from hsr_runtime.scene.deblurring import Correction
 from hsr_runtime.scene.encoding import Encoding
 from hsr_runtime.scene.fills import Fills
@@ -113,6 +114,24 @@ def test_the_steps_agree_with_numpy(case, kind, bands, height, width):
     np.testing.assert_allclose(result[~gaps], expected[~gaps], atol=rounding + 2e-3, rtol=0)
 
 
+def faint_job():
+    """Its last band has few counts."""
+    job, settings, scale = flawed_job("int16 with nodata", 5, 9, 21)
+    job.stored[-1] = np.random.default_rng(0).integers(2, 5, (9, 21))
+    settings.survey.bands.high[-1] = 20
+    return job, settings, scale
+
+
+@every_processor
+def test_a_band_of_few_counts_keeps_each_blocks_sum(kind):
+    job, settings, scale = faint_job()
+    with processor_of(kind) as processor:
+        result = run_steps(processor, job, settings, scale)[1]
+    np.testing.assert_array_equal(shrink(result[-1], scale, "area"), job.stored[-1])
+    expected = result_of(job.stored, job.detail, settings)[:-1]
+    assert np.nanmax(np.abs(result[:-1] - expected)) < 0.502
+
+
 @every_processor
 def test_the_brightest_band_leaves_out_what_is_missing(kind):
     job, settings, _ = flawed_job("int16 with nodata", 35, 3, 40)
@@ -141,6 +160,7 @@ def test_ptxas_assembles_every_kernel(tmp_path):
         replace(settings, survey=survey, encoding=Encoding(np.dtype("i4"), None)),
         scale,
     )
+    run_steps(Collector(), *faint_job())
     brightest(Collector(), settings.decoding.put(Host(), job.stored))
     assert len({variant.kernel for variant in variants}) >= 20
     for variant in variants:

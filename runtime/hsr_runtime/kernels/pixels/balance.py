@@ -26,8 +26,10 @@ from hsr_runtime.resample import enlarging_taps
 SCRATCH_SETS = 6
 MOST_LENT = 0.75
 """The share of a pixel's height above its floor that its block may give to others."""
+KEPT = 0.5
+"""The share that it keeps of what bicubic moves in. That pays for the ring beyond, which is cut."""
 MOST_BORROWED = 0.75
-"""The share of its neighbours' mean height that a block's detail may take from them."""
+"""The share of its neighbours' mean height that a block may take, beyond what bicubic moves."""
 
 
 def _bicubic_mean(at: Place, planes: Planes, scale: int) -> Vector:
@@ -71,11 +73,12 @@ def _find_debts(
     darkest, brightest = reduce(Vector.at_most, square), reduce(Vector.at_least, square)
     floor = floor_under(darkest, pedestal, at.plane)
     height, usual_height = square[4] - floor, total(square) * (1 / len(square)) - floor
-    extra = moved if smooth is None else _bicubic_mean(at, smooth, scale) - square[4]
     weights = [means[place, at.row, at.column] for place in range(len(CROSS))]
-    detail = weighted(at.constant(0), weights, crossed(at, predicted, at.plane))
-    extra += (detail * gains[here]).at_most(usual_height * MOST_BORROWED)
-    excess[here] = extra = extra.at_least(height * -MOST_LENT)
+    added = weighted(at.constant(0), weights, crossed(at, predicted, at.plane)) * gains[here]
+    if smooth is not None:
+        added += _bicubic_mean(at, smooth, scale) - square[4] - moved
+    extra = moved + added.at_most(usual_height * MOST_BORROWED)
+    excess[here] = extra = extra.at_least(moved.at_least(0) * KEPT - height * MOST_LENT)
     debt = extra - _traded(at, values, depth, moved, scale)
     # Blocks pay by their contrast, so calm ground beside an edge is left alone.
     means_to_pay = (brightest - darkest + abs(debt)).at_most(height + extra)
@@ -98,7 +101,7 @@ def find_balance(
     `means` are the stencils', and `depth` needs a border of two. The first two of `scratch` are
     left alone.
     """
-    values, _, _, pedestal, predicted, gains, smooth, *_ = sources
+    values, _, _, pedestal, _, predicted, gains, smooth, *_ = sources
     excess, debts, wealth, rates = (scratch[index] for index in range(2, SCRATCH_SETS))
     operands = values, smooth, means, predicted, gains, pedestal, depth, excess, debts, wealth
     processor.launch(_find_debts, shape := values.shape, *operands, scale=sources.scale)

@@ -96,17 +96,20 @@ def _move(
         for i in range(-2, 2)
     }
 
+    def floor(i: int) -> Vector:
+        darkest = reduce(Vector.at_most, (line[i - 1], line[i], line[i + 1]))
+        return floor_under(darkest, pedestal, at.plane)
+
     def paid(i: int) -> Vector:
         """The share of its outflows that a pixel can afford, above its floor."""
-        darkest = reduce(Vector.at_most, (line[i - 1], line[i], line[i + 1]))
-        room = line[i] - floor_under(darkest, pedestal, at.plane)
+        room = line[i] - floor(i)
         owed = flow[i - 1].at_least(0) - flow[i].at_most(0)
         return (owed > room).either(room / owed, at.constant(1))
 
     before, own, after = paid(-1), paid(0), paid(1)
     taken = flow[0] * (flow[0] > 0).either(after, own)
     given = flow[-1] * (flow[-1] > 0).either(own, before)
-    moved[at.plane, at.row, at.column] = line[0] + (taken - given)
+    moved[at.plane, at.row, at.column] = (line[0] + (taken - given)).at_least(floor(0))
     sharper[at.plane, at.row, at.column] = along(sharp, 0) + (flow[0] - flow[-1])
 
 

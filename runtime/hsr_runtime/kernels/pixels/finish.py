@@ -41,6 +41,8 @@ class Sources(NamedTuple):
     mix: Tensor
     pedestal: Tensor | None = None
     """How far above physical zero each band's values count from."""
+    faint: Tensor | None = None
+    """1 for each band of so few counts that rounding would lose its signal. Its means are EXACT."""
     predicted: Tensor | None = None
     """If given, `detail` holds stencils, which filter this, and `mix` is not read."""
     gains: Tensor | None = None
@@ -57,14 +59,14 @@ class Sources(NamedTuple):
         return self.detail.shape[1] // self.values.shape[1]
 
     def of_bands(self, bands: slice) -> "Sources":
-        names = "values", "mix", "pedestal", "predicted", "gains", "smooth"
+        names = "values", "mix", "pedestal", "faint", "predicted", "gains", "smooth"
         given = {name: each for name in names if (each := getattr(self, name)) is not None}
         return self._replace(**{name: each[bands] for name, each in given.items()})
 
     def crop(self, window: Window) -> "Sources":
         detail = self.detail.crop(window.scaled(self.scale))
-        others = (None if each is None else each.crop(window) for each in self[4:])
-        return Sources(self.values.crop(window), detail, self.mix, self.pedestal, *others)
+        others = (None if each is None else each.crop(window) for each in self[5:])
+        return Sources(self.values.crop(window), detail, *self[2:5], *others)
 
 
 def interpolated(line: Sequence[Vector], taps: Sequence[Vector | float]) -> Vector:
@@ -168,6 +170,7 @@ def _finish(
     detail: Planes,
     mix: Planes,
     pedestal: Planes | None,
+    faint: Planes | None,
     predicted: Planes | None,
     gains: Planes | None,
     smooth: Planes | None,
@@ -212,16 +215,33 @@ def _finish(
             blocks[top + row] = parts
             excess += reduce(Vector.__add__, (part - own for part in parts))
         extra = excess * scale**-2
-        lack = extra * -1
-        if surplus and wealth and rates:
-            lack += surplus[here] - wealth[here] * total(nearby(at, rates, band))
-        step, slope, bound = _settling(lack, own + extra, highest, floor, ceiling)
-        remainder = encoder.remainder() if means == Means.EXACT else None
-        for line in at.each(scale):
-            parts = blocks[top + line]
-            if means:
-                parts = [(part + step).plus_product(part - bound, slope) for part in parts]
-            encoder.store(band, line, parts, remainder)
+
+        def store(lack: Vector, remainder: Variable | None = None) -> None:
+            step, slope, bound = _settling(lack, own + extra, highest, floor, ceiling)
+            for line in at.each(scale):
+                parts = blocks[top + line]
+                if means:
+                    parts = [(part + step).plus_product(part - bound, slope) for part in parts]
+                encoder.store(band, line, parts, remainder)
+
+        def store_exact() -> None:
+            store(extra * -1, encoder.remainder() if means else None)
+
+        def store_balanced() -> None:
+            assert surplus
+            assert wealth
+            assert rates
+            store(surplus[here] - wealth[here] * total(nearby(at, rates, band)) - extra)
+
+        if means != Means.BALANCED:
+            store_exact()
+        elif faint is None:
+            store_balanced()
+        else:
+            with at.code.when(is_faint := (faint.entry(band) > 0).anywhere(), likely=False):
+                store_exact()
+            with at.code.when(~is_faint):
+                store_balanced()
 
     with at.code.loop((first + TOGETHER).at_most(last + 1), count, start=first) as start:
         bands = [(start + index).at_most(last) for index in range(count)]
