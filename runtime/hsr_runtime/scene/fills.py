@@ -23,6 +23,11 @@ MOST_EDGES = 256
 """How many of each band's are looked at."""
 
 
+def _have(pixels: Floats, spectrum: Floats) -> Mask:
+    """Whether each of (bands, ...) has this spectrum, in the bands where neither is missing."""
+    return np.asarray(~(np.abs(pixels.T - spectrum).T > 0).any(axis=0))
+
+
 @dataclass(frozen=True)
 class Fills:
     """As decoded, with NaN for a band that has no part in one."""
@@ -42,8 +47,8 @@ class Fills:
     def matches(self, values: Floats) -> Mask:
         """Where bands x rows x columns have a fill's value, even if only by chance."""
         found = values == self.stuck[:, None, None]
-        for spectrum in self.spectra[..., None, None]:
-            found |= ((values == spectrum) | np.isnan(spectrum)).all(axis=0)
+        for spectrum in self.spectra:
+            found |= _have(values, spectrum)
         return np.asarray(found)
 
     def describe(self, zero: Array) -> str:
@@ -106,13 +111,6 @@ def _abrupt_values(patches: Floats, jump: float) -> tuple[Array, Floats, list[Ar
     return bands[first[fills]], values[first[fills]], [places[group == fill] for fill in fills]
 
 
-def _matching(rows: Floats, spectrum: Floats, band: int) -> Array:
-    """The places that have this spectrum, where they are not missing."""
-    places = np.flatnonzero(rows[band] == spectrum[band])
-    differs = np.abs(rows.take(places, axis=1) - spectrum[:, None]) > 0
-    return np.asarray(places[~differs.any(axis=0)])
-
-
 def take_fills(patches: Floats) -> Fills:
     """Find the fills of patches (bands, count, h, w), and put NaN in their place."""
     rows = patches.reshape(len(patches), -1)
@@ -122,10 +120,11 @@ def take_fills(patches: Floats) -> Fills:
     for band, some in zip(probed[bands], places, strict=True):
         pixels = rows[:, some]
         spectrum = quantiles(pixels, 0.5)
-        is_shared = np.mean(~(np.abs(pixels - spectrum[:, None]) > 0).any(axis=0)) > 0.5
+        is_shared = _have(pixels, spectrum).mean() > 0.5
         if is_shared and not np.isnan(spectrum[band]) and len(spectra) < MOST_SPECTRA:
             spectra.append(spectrum)
-            rows[:, _matching(rows, spectrum, band)] = np.nan
+            alike = np.flatnonzero(rows[band] == spectrum[band])
+            rows[:, alike[_have(rows.take(alike, axis=1), spectrum)]] = np.nan
     stuck = np.full(len(patches), np.nan, np.float32)
     bands, values, _ = _abrupt_values(patches, ABRUPT_IN_ONE)
     for band, value in zip(bands[::-1], values[::-1], strict=True):
