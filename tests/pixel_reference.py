@@ -151,16 +151,17 @@ def _gains(values, keys, levels, survey):
     return guards.trust * fade * _share(gains.SLACK * xy * np.abs(xy), yy * np.maximum(xx, yy))
 
 
-def _balanced_means(values, linear, floor, is_valid):
+def _balanced_means(values, linear, floor, ceiling, is_valid):
     scale = linear.shape[1] // values.shape[1]
     means, borrowed = (shrink(x, scale, "area") for x in (linear, linear - enlarge(values, scale)))
     means -= np.maximum(borrowed - balance.MOST_BORROWED * (_box(values) - floor), 0)
     kept = balance.KEPT * np.maximum(shrink(enlarge(values, scale), scale, "area") - values, 0)
     means = np.maximum(means, values + kept - balance.MOST_LENT * (values - floor))
-    taps = enlarging_taps(scale).mean(axis=0)
+    means, taps = np.minimum(means, ceiling), enlarging_taps(scale).mean(axis=0)
     taken, given = (_filtered(planes, taps, taps) for planes in (values * is_valid, 1.0 * is_valid))
     debts = (means - values - (taken - values * given)) * is_valid
-    wealth = np.minimum(_range(values) + np.abs(debts), means - floor) * is_valid
+    room = np.minimum(means - floor, ceiling - means).clip(0)
+    wealth = np.minimum(_range(values) + np.abs(debts), room) * is_valid
     payers = _filtered(wealth, [1] * 3, [1] * 3)
     return means - wealth * _filtered(
         debts / np.where(payers > 0, payers, np.inf), [1] * 3, [1] * 3
@@ -199,13 +200,12 @@ def result_of(stored, detail, settings):
         linear += enlarge(np.where(sharp < 0, step, np.maximum(step, -sharp / 2)), scale)
     result = np.maximum(linear, blocks(floor, scale))
     if survey.guards or settings.conserve:
-        means = values
-        if not settings.conserve:
-            means = _balanced_means(values, linear, floor, ~missing & ~is_fill)
-        dtype = settings.encoding.dtype
+        means, dtype = values, settings.encoding.dtype
         least, most = (
             (-1e15, 1e15) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         )
+        if not settings.conserve:
+            means = _balanced_means(values, linear, floor, most - zero, ~missing & ~is_fill)
         result = _settled(linear, means, np.maximum(floor, least - zero), most - zero)
     result = np.where(blocks(is_fill, scale), blocks(np.ma.getdata(stored), scale), result + zero)
     return np.where(blocks(missing, scale), np.nan, result)

@@ -65,11 +65,22 @@ def test_points_on_black_ground_keep_their_signal_whatever_the_blur(scale, sigma
 @pytest.mark.parametrize("sigma", [None, 0.55])
 @pytest.mark.parametrize("scale", [2, 4])
 def test_a_band_of_few_counts_is_not_rounded_away(scale, sigma):
-    means = np.array([0.02, 0.3, 2, 8, 500])[:, None, None]
+    means = np.array([0.02, 0.3, 0.7, 8, 500])[:, None, None]
     cube = np.random.default_rng(0).poisson(means, (5, 48, 48)).astype(np.uint16)
     result = Upscaler(scale=scale, backend="cpu").upscale(cube, sigma=sigma)
     np.testing.assert_allclose(result.mean((1, 2)), cube.mean((1, 2)), rtol=1e-3)
     assert (block_means(result, scale)[-1] != cube[-1]).any()
+
+
+@pytest.mark.parametrize("sigma", [None, 0.55])
+@pytest.mark.parametrize("side", [1, 2, 3, 6])
+def test_an_object_at_the_top_of_its_type_keeps_its_signal(builtin, side, sigma):
+    ground, shape = (COARSE / 40).round().astype(np.uint8), np.zeros(FINE.shape)
+    shape[:, 80 : 80 + 4 * side, 80 : 80 + 4 * side] = 1
+    shape = shrink(shape, 4, "gaussian", 0.55)
+    cube = (ground + 230 * shape / shape.max()).round().clip(0, 255).astype(np.uint8)
+    with_it, without = (builtin.upscale(x, sigma=sigma).sum(dtype=int) for x in (cube, ground))
+    assert (with_it - without) / 16 == pytest.approx((cube - ground).sum(dtype=int), rel=0.01)
 
 
 @pytest.mark.parametrize("model", MODELS)

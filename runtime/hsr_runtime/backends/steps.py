@@ -160,7 +160,8 @@ class PreparedTile:
         sources = self._back_projected(processor, sources)
         if self.settings.conserve:
             return sources
-        return find_balance(processor, sources, means, self.part(self.depth, area), scratch)
+        depth = self.part(self.depth, area)
+        return find_balance(processor, sources, means, tables.guards.ceilings, depth, scratch)
 
     def _back_projected(self, processor: Processor, sources: Sources) -> Sources:
         """If asked, enlarge other planes, so that the result shrinks nearer to the values."""

@@ -16,6 +16,8 @@ class GuardTables(NamedTuple):
     fills: fills.FillTables
     gains: gains.GainTables
     largest_key: int
+    ceilings: Tensor | None
+    """The greatest value of each band that an integer result holds."""
 
 
 class Tables(NamedTuple):
@@ -37,6 +39,7 @@ class Tables(NamedTuple):
 
         survey, marks, guard_tables = settings.survey, settings.encoding.marks, None
         bands, guards = survey.bands, survey.guards
+        dtype, zero = settings.encoding.dtype, settings.decoding.zero
         if guards is not None:
             spectra, stuck = guards.fills.spectra, put("stuck", guards.fills.stuck)
             units = 1 / np.where(bands.spread > 1e-37, bands.spread, np.inf)
@@ -48,12 +51,13 @@ class Tables(NamedTuple):
                     put("trust", [guards.trust]),
                 ),
                 guards.largest_key,
+                None if dtype.kind == "f" else put("ceilings", np.iinfo(dtype).max - zero),
             )
         keys = (put(name, getattr(bands, name)) for name in ("mean", "low", "high", "to_keys"))
         return cls(
             prepare.KeyTables(*keys),
             put("mix", bands.mix),
-            processor.put("result's zero", settings.decoding.zero),
+            processor.put("result's zero", zero),
             None if survey.pedestal is None else put("pedestal", survey.pedestal),
             None if (faint := settings.faint_bands) is None else put("faint", faint),
             None if marks is None else processor.put("marks", marks),

@@ -20,7 +20,7 @@ from hsr_runtime.scene.guards import LARGEST_KEY, LARGEST_TRAINED_KEY, Guards
 from hsr_runtime.scene.key_bands import band_map
 from hsr_runtime.scene.nodata import Decoding, fill_gaps
 from hsr_runtime.scene.noise import measure_roughness
-from hsr_runtime.scene.precision import find_pedestal, have_few_counts, is_wide
+from hsr_runtime.scene.precision import find_faint_bands, find_pedestal, is_wide
 from hsr_runtime.scene.sample import PATCH_SIDE, SAMPLE_PATCHES, mosaic, sample_stored
 from hsr_runtime.scene.statistics import measure_bands
 from hsr_runtime.scene.survey import Survey
@@ -66,11 +66,12 @@ def _measure(
     fills = _take_fills(patches, plain)
     missing = np.isnan(patches) if blur else np.zeros(0, bool)
     stats, ordinary = measure_bands(patches, usual_only=not plain)
-    sensed, correction = patches, None
+    sensed, correction, faint = patches, None, np.zeros(len(patches), bool)
+    if stored.dtype.kind != "f" and pedestal is None:
+        faint = find_faint_bands(sensed, stats.mean, decoding.zero, spec.scale)
     if blur:
         correction = Correction.fit(blur.sigmas, spec, *measure_roughness(sensed, ordinary, stats))
-        if stored.dtype.kind != "f":  # It would only sharpen their rounding.
-            correction.weights[:, have_few_counts(stats.low, stats.high, pedestal)] = 0
+        correction.weights[:, faint] = 0  # It would only sharpen their rounding.
         patches = correction.applied(sensed, missing, pedestal)
     fit = partial(fit_detail, patches, ordinary, stats, usual_only=not plain)
     bands, guards, trust = band_map(stats, spec, cube.metadata, fit, pedestal), None, 1.0
@@ -84,7 +85,7 @@ def _measure(
         return _measure(stored, cube, backend, plain, None)
     if not plain:
         largest = LARGEST_KEY if spec.uses_key_bands else LARGEST_TRAINED_KEY
-        guards = Guards(fills, key_noise, trust, largest)
+        guards = Guards(fills, faint, key_noise, trust, largest)
         _report(guards, decoding, cube.name)
     context = np.zeros((1, 1), np.float32)
     return Survey(bands, context, backend.model_id, guards, pedestal, correction), patches, ordinary

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsr_runtime.arrays import Array
+from hsr_runtime.arrays import Array, Mask
 from hsr_runtime.scene.fills import Fills
 
 LARGEST_KEY, LARGEST_TRAINED_KEY = 6, 12
@@ -15,6 +15,8 @@ LARGEST_KEY, LARGEST_TRAINED_KEY = 6, 12
 @dataclass(frozen=True)
 class Guards:
     fills: Fills
+    faint: Mask
+    """The bands of so few counts that rounding would lose some of their signal."""
     key_noise: float
     """The summed variance of the keys' white noise."""
     trust: float
@@ -29,9 +31,9 @@ class Guards:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Guards":
         numbers = float(arrays["key_noise"]), float(arrays["trust"]), int(arrays["largest_key"])
-        return cls(Fills(arrays["fill_spectra"], arrays["stuck"]), *numbers)
+        return cls(Fills(arrays["fill_spectra"], arrays["stuck"]), arrays["faint"], *numbers)
 
     @classmethod
     def unmeasured(cls, bands: int) -> "Guards":
         """For a survey of format 1: the guards that need no survey still work."""
-        return cls(Fills.none(bands), 0.0, 1.0, LARGEST_TRAINED_KEY)
+        return cls(Fills.none(bands), np.zeros(bands, bool), 0.0, 1.0, LARGEST_TRAINED_KEY)

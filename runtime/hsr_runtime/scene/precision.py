@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from hsr_runtime.arrays import Array, Mask
+from hsr_runtime.arrays import Array, Floats, Mask
 from hsr_runtime.errors import InputError
+from hsr_runtime.resample import enlarge
 from hsr_runtime.scene.statistics import quantiles, spread_evenly
 
 FLOAT32_STEP = 2.0**-23
@@ -11,8 +12,9 @@ HIGHEST_LEVEL = 2.0**13
 """In usual steps between neighbours. Float32 then still cuts such a step into a thousand."""
 MOST_LOST = 0.05
 PAIRS = 1024
-FEW_COUNTS = 64
-"""As a band's limit, which lies eight ranges beyond its values: these then stay under about 8."""
+FEW_COUNTS = 4
+"""Rounding moves a band's mean by a fiftieth of a count or so, which only shows below this."""
+MOST_ROUNDED = 0.005
 
 
 def is_wide(dtype: np.dtype[np.generic]) -> bool:
@@ -20,10 +22,15 @@ def is_wide(dtype: np.dtype[np.generic]) -> bool:
     return np.result_type(dtype, np.float32) != np.float32
 
 
-def have_few_counts(low: Array, high: Array, pedestal: Array | None) -> Mask:
-    """The bands, with these limits, whose mean would show the rounding of a result to integers."""
-    reach = np.abs(np.array([low, high]) + (0 if pedestal is None else pedestal))
-    return np.asarray(reach.max(axis=0) <= FEW_COUNTS)
+def find_faint_bands(patches: Floats, means: Array, zero: Array, scale: int) -> Mask:
+    """The bands of so few counts that rounding a result would move their mean."""
+    faint = np.zeros(len(patches), bool)
+    for band in np.flatnonzero(np.abs(means) < FEW_COUNTS):
+        if patches[band].any():
+            fine = enlarge(patches[band], scale) + np.float32(zero[band] % 1)
+            moved = (np.rint(fine) - fine).mean(dtype=float)
+            faint[band] = abs(moved) > MOST_ROUNDED * np.abs(patches[band]).mean()
+    return faint
 
 
 def find_pedestal(stored: Array, known: Array, zero: Array, name: str) -> Array | None:

@@ -9,7 +9,6 @@ from hsr_runtime.model.spec import BICUBIC, ModelSpec
 from hsr_runtime.resample import BICUBIC_REACH
 from hsr_runtime.scene.encoding import Encoding
 from hsr_runtime.scene.nodata import FILL_REACH, Decoding
-from hsr_runtime.scene.precision import have_few_counts
 from hsr_runtime.scene.survey import Survey
 from hsr_runtime.windows import Window, round_up
 
@@ -101,11 +100,8 @@ class TileSettings:
     @property
     def faint_bands(self) -> Mask | None:
         """Those that the guards must keep from being rounded away, if there are any."""
-        survey = self.survey
-        if survey.guards is None or self.encoding.dtype.kind == "f":
-            return None
-        faint = have_few_counts(survey.bands.low, survey.bands.high, survey.pedestal)
-        return faint if faint.any() else None
+        guards, is_rounded = self.survey.guards, self.encoding.dtype.kind != "f"
+        return guards.faint if guards and is_rounded and guards.faint.any() else None
 
     @property
     def kernel_choices(self) -> tuple[object, ...]:

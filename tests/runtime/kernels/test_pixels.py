@@ -81,7 +81,7 @@ def flawed_job(case, bands, height, width):
     tables[-1] = np.linalg.pinv(tables[-2]) + tables[-1] / 9
     zero = np.arange(bands) / 2
     fills = Fills(np.float32([33 - zero]), np.float32([44, *[np.nan] * (bands - 1)]))
-    guards = None if option == "plain" else Guards(fills, 0.003, 0.9, 1)
+    guards = None if option == "plain" else Guards(fills, zero < 0, 0.003, 0.9, 1)
     survey = Survey(BandMap(*(table.astype("f4") for table in tables)), np.zeros(1), "", guards)
     encoding = Encoding(np.dtype(result), {"i2": nodata, "u1": 255}.get(result))
     options = {"back_project": option == "back_project", "conserve": option == "conserve"}
@@ -118,7 +118,7 @@ def faint_job():
     """Its last band has few counts."""
     job, settings, scale = flawed_job("int16 with nodata", 5, 9, 21)
     job.stored[-1] = np.random.default_rng(0).integers(2, 5, (9, 21))
-    settings.survey.bands.high[-1] = 20
+    settings.survey.guards.faint[-1] = True
     return job, settings, scale
 
 

@@ -61,6 +61,7 @@ def _find_debts(
     predicted: Planes,
     gains: Planes,
     pedestal: Planes | None,
+    ceilings: Planes | None,
     depth: Planes,
     excess: Planes,
     debts: Planes,
@@ -78,10 +79,15 @@ def _find_debts(
     if smooth is not None:
         added += _bicubic_mean(at, smooth, scale) - square[4] - moved
     extra = moved + added.at_most(usual_height * MOST_BORROWED)
-    excess[here] = extra = extra.at_least(moved.at_least(0) * KEPT - height * MOST_LENT)
-    debt = extra - _traded(at, values, depth, moved, scale)
+    extra = extra.at_least(moved.at_least(0) * KEPT - height * MOST_LENT)
+    room = height + extra
+    if ceilings is not None:  # What would saturate goes to neighbours that have room for it.
+        headroom = ceilings.entry(at.plane) - square[4]
+        extra = extra.at_most(headroom)
+        room = (height + extra).at_most(headroom - extra).at_least(0)
+    excess[here], debt = extra, extra - _traded(at, values, depth, moved, scale)
     # Blocks pay by their contrast, so calm ground beside an edge is left alone.
-    means_to_pay = (brightest - darkest + abs(debt)).at_most(height + extra)
+    means_to_pay = (brightest - darkest + abs(debt)).at_most(room)
     is_valid = depth[here].equals(0)
     debts[here] = is_valid.either(debt, at.constant(0))
     wealth[here] = is_valid.either(means_to_pay, at.constant(0))
@@ -94,7 +100,12 @@ def _find_rates(at: Place, debts: Planes, wealth: Planes, rates: Planes) -> None
 
 
 def find_balance(
-    processor: Processor, sources: Sources, means: Tensor, depth: Tensor, scratch: Scratch
+    processor: Processor,
+    sources: Sources,
+    means: Tensor,
+    ceilings: Tensor | None,
+    depth: Tensor,
+    scratch: Scratch,
 ) -> Sources:
     """`sources` with their balance, which is right but for two pixels from a cut.
 
@@ -103,8 +114,10 @@ def find_balance(
     """
     values, _, _, pedestal, _, predicted, gains, smooth, *_ = sources
     excess, debts, wealth, rates = (scratch[index] for index in range(2, SCRATCH_SETS))
-    operands = values, smooth, means, predicted, gains, pedestal, depth, excess, debts, wealth
-    processor.launch(_find_debts, shape := values.shape, *operands, scale=sources.scale)
+    operands = values, smooth, means, predicted, gains, pedestal, ceilings, depth
+    processor.launch(
+        _find_debts, shape := values.shape, *operands, excess, debts, wealth, scale=sources.scale
+    )
     mirror(processor, wealth, 1)
     processor.launch(_find_rates, shape, debts, wealth, rates)
     mirror(processor, rates, 1)
