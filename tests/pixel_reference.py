@@ -7,7 +7,7 @@ from scipy.ndimage import convolve, maximum_filter, minimum_filter, uniform_filt
 
 from hsr_runtime.kernels.pixels import balance, deblur, gains, stencils
 from hsr_runtime.resample import enlarge, enlarging_taps, shrink
-from hsr_runtime.scene.nodata import FILL_REACH
+from hsr_runtime.scene.nodata import FILL_REACH, SIDE_WEIGHT
 from real_scenes import blocks
 
 
@@ -77,10 +77,12 @@ def decoded(stored, settings):
         missing |= data == data.dtype.type(decoding.nodata)
     values = np.where(missing, np.nan, data - decoding.zero[:, None, None])
     values[is_fill := _fills(values, settings.survey)] = np.nan
+    side = SIDE_WEIGHT if settings.survey.guards else 1
+    weights = [1, side, 1], [side, 0, side], [1, side, 1]
     for _ in range(FILL_REACH):
         known = ~np.isnan(values)
         total, count = (
-            convolve(planes, np.ones((1, 3, 3)), mode="constant")
+            convolve(planes, np.array([weights]), mode="constant")
             for planes in (np.nan_to_num(values), known.astype(float))
         )
         values = np.where(known, values, total / np.where(count, count, np.nan))

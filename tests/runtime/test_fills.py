@@ -143,3 +143,11 @@ def test_the_far_side_of_a_real_scene_is_spared(builtin, real_data, name, band, 
     gains = band_gains(builtin.upscale(flawed), builtin.upscale(coarse), truth, far)
     assert gains.mean() > -0.1
     assert gains[band] > -0.1
+
+
+@pytest.mark.parametrize("column", [4, 5, 6])
+def test_lines_that_cross_a_dead_column_stay_sharp(builtin, real_data, column):
+    truth = real_scene(real_data, "aviris/abu-airport-4.mat")[::6]
+    coarse, columns = shrink(truth, 4), np.indices((25, 25))[1]
+    results = (builtin.upscale(x) for x in (np.where(columns == column, np.nan, coarse), coarse))
+    assert band_gains(*results, truth, blocks(columns >= column + 10, 4)).min() > -0.1

@@ -18,7 +18,7 @@ from hsr_runtime.kernels.pixels.finish import Means, Sources, correct, finish
 from hsr_runtime.kernels.pixels.launch import Processor
 from hsr_runtime.kernels.tensor import Tensor
 from hsr_runtime.resample import BICUBIC_REACH
-from hsr_runtime.scene.nodata import FILL_REACH
+from hsr_runtime.scene.nodata import FILL_REACH, SIDE_WEIGHT
 from hsr_runtime.scene.precision import is_wide
 from hsr_runtime.scene.tiles import TileJob, TileSettings, TileWindows, finish_margin
 from hsr_runtime.windows import Window
@@ -86,7 +86,7 @@ class PreparedTile:
         if depth is not None:
             if guards:
                 fills.mark_fills(processor, values, depth, guards.fills, tables.keys)
-            prepare.fill(processor, values, depth, FILL_REACH)
+            prepare.fill(processor, values, depth, FILL_REACH, SIDE_WEIGHT if guards else 1)
         if tables.deblurring:
             sharp, values = deblur.deblur(
                 processor, values, depth, tables.deblurring, tables.pedestal

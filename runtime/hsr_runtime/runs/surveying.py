@@ -18,7 +18,7 @@ from hsr_runtime.scene.detail_fit import fit_detail
 from hsr_runtime.scene.fills import Fills, take_fills
 from hsr_runtime.scene.guards import LARGEST_KEY, LARGEST_TRAINED_KEY, Guards
 from hsr_runtime.scene.key_bands import band_map
-from hsr_runtime.scene.nodata import Decoding, fill_gaps
+from hsr_runtime.scene.nodata import SIDE_WEIGHT, Decoding, fill_gaps
 from hsr_runtime.scene.noise import measure_roughness
 from hsr_runtime.scene.precision import find_faint_bands, find_pedestal, is_wide
 from hsr_runtime.scene.sample import PATCH_SIDE, SAMPLE_PATCHES, mosaic, sample_stored
@@ -67,12 +67,13 @@ def _measure(
     missing = np.isnan(patches) if blur else np.zeros(0, bool)
     stats, ordinary = measure_bands(patches, usual_only=not plain)
     sensed, correction, faint = patches, None, np.zeros(len(patches), bool)
-    if stored.dtype.kind != "f" and pedestal is None:
-        faint = find_faint_bands(sensed, stats.mean, decoding.zero, spec.scale)
     if blur:
         correction = Correction.fit(blur.sigmas, spec, *measure_roughness(sensed, ordinary, stats))
-        correction.weights[:, faint] = 0  # It would only sharpen their rounding.
         patches = correction.applied(sensed, missing, pedestal)
+    if stored.dtype.kind != "f" and pedestal is None:
+        faint = find_faint_bands(sensed, patches, stats.mean, decoding.zero, spec.scale)
+        if correction:  # It would only sharpen their rounding.
+            correction.weights[:, faint], patches[faint] = 0, sensed[faint]
     fit = partial(fit_detail, patches, ordinary, stats, usual_only=not plain)
     bands, guards, trust = band_map(stats, spec, cube.metadata, fit, pedestal), None, 1.0
     if not plain:
@@ -125,7 +126,7 @@ def survey_scene(
         _take_fills(patches, plain)
         missing = np.isnan(patches)
         sound = np.asarray(~missing[~missing.all(axis=(1, 2, 3))].any(axis=0))
-        fill_gaps(patches, missing, survey.bands.mean)
+        fill_gaps(patches, missing, survey.bands.mean, 1 if plain else SIDE_WEIGHT)
         if survey.correction:
             patches = survey.correction.applied(patches, missing, survey.pedestal)
     soundest_first = np.argsort(-sound.sum(axis=(1, 2)) // SOUND_ENOUGH, kind="stable")

@@ -16,6 +16,9 @@ if TYPE_CHECKING:  # LLVM loads only once there are pixels to work on.
 
 FILL_REACH = 4
 """How far valid values spread into a gap; a tile reads this much more, so that tiles agree."""
+SIDE_WEIGHT = 64
+"""With the guards, a neighbour at a pixel's side counts this many times one at its corner. Equal
+weights would blur each line that crosses a dead column, which a network minds from far away."""
 
 
 def physical_step(metadata: Metadata, bands: int) -> Array:
@@ -91,7 +94,7 @@ def sum_3x3(planes: Array) -> Array:
     return total
 
 
-def fill_gaps(values: Floats, missing: Mask, band_mean: Array) -> None:
+def fill_gaps(values: Floats, missing: Mask, band_mean: Array, side_weight: int = 1) -> None:
     """Fill (bands, ..., h, w) in place: from valid neighbours near a gap's edge, else the mean."""
     from hsr_runtime.kernels.pixels.copying import bordered
     from hsr_runtime.kernels.pixels.host import Host
@@ -104,5 +107,5 @@ def fill_gaps(values: Floats, missing: Mask, band_mean: Array) -> None:
     means = band_mean.astype(np.float32)[planes[0], None, None]
     filled.on_host()[...] = np.where(gaps, means, values[planes])
     np.multiply(gaps, np.uint8(UNFILLED), out=depth.on_host())
-    fill(host, filled, depth, FILL_REACH)
+    fill(host, filled, depth, FILL_REACH, side_weight)
     values[planes] = filled.on_host()

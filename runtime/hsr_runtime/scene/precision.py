@@ -22,14 +22,21 @@ def is_wide(dtype: np.dtype[np.generic]) -> bool:
     return np.result_type(dtype, np.float32) != np.float32
 
 
-def find_faint_bands(patches: Floats, means: Array, zero: Array, scale: int) -> Mask:
-    """The bands of so few counts that rounding a result would move their mean."""
-    faint = np.zeros(len(patches), bool)
+def find_faint_bands(sensed: Floats, sharp: Floats, means: Array, zero: Array, scale: int) -> Mask:
+    """The bands of so few counts that rounding a result would move their mean.
+
+    `sharp` is the same patches with their blur corrected.
+    """
+    faint = np.zeros(len(sensed), bool)
     for band in np.flatnonzero(np.abs(means) < FEW_COUNTS):
-        if patches[band].any():
-            fine = enlarge(patches[band], scale) + np.float32(zero[band] % 1)
-            moved = (np.rint(fine) - fine).mean(dtype=float)
-            faint[band] = abs(moved) > MOST_ROUNDED * np.abs(patches[band]).mean()
+        if not (values := sensed[band]).any():
+            continue
+        fine = enlarge(sharp[band], scale)
+        if values.min() >= 0:  # as the floor and the balance would leave it
+            fine = fine.clip(0) * (values.mean() / fine.clip(0).mean())
+        fine += np.float32(zero[band] % 1)
+        moved = (np.rint(fine) - fine).mean(dtype=float)
+        faint[band] = abs(moved) > MOST_ROUNDED * np.abs(values).mean()
     return faint
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hsr_runtime.arrays import Array, Floats, Mask
-from hsr_runtime.scene.nodata import fill_gaps
+from hsr_runtime.scene.nodata import SIDE_WEIGHT, fill_gaps
 
 CLIP_MARGIN = 8.0
 """Values this many times a band's range beyond that range are outliers."""
@@ -148,7 +148,7 @@ def measure_bands(patches: Floats, *, usual_only: bool = True) -> tuple[BandStat
     typical = quantiles(np.where(distance > 0, distance, np.float32(np.nan)), USUAL[0])
     reach = np.nan_to_num(USUAL[1] * typical if usual_only else typical * np.inf, nan=np.inf)
     if has_gaps.any():
-        fill_gaps(patches, missing, median)
+        fill_gaps(patches, missing, median, SIDE_WEIGHT if usual_only else 1)
 
     rows, gaps = patches.reshape(bands, -1), missing.reshape(bands, -1)
     mean, deviation, low, high = np.zeros((4, bands))

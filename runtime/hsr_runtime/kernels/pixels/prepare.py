@@ -105,29 +105,31 @@ def brightest(processor: Processor, stored: Stored) -> Tensor:
 
 
 @plane_by_plane
-def _fill_pass(at: Place, values: Planes, depth: Planes, turn: Int) -> None:
+def _fill_pass(at: Place, values: Planes, depth: Planes, turn: Int, side_weight: Int) -> None:
     """It works in place, since what this pass fills does not yet count as known."""
     code, here, now = at.code, (at.plane, at.row, at.column), at.spread(turn, np.uint8)
     waiting = depth[here].equals(UNFILLED)
     with code.when(waiting.anywhere(), likely=False):
-        known = {}
+        side = converted(at.spread(side_weight, np.int32), np.int32, np.float32)
+        known, weights = {}, {}
         for down, right in filter(any, product((-1, 0, 1), repeat=2)):
             there = at.plane, at.row + down, at.column + right
+            weights[there] = at.constant(1) if down and right else side
             known[there] = (depth[there] < now) & at.has_neighbour(down, right, depth)
         reached = waiting & reduce(Condition.__or__, known.values())
         with code.when(reached.anywhere(), likely=False):
             total = count = nothing = at.constant(0)
             for there, is_known in known.items():
-                total += is_known.either(values[there], nothing)
-                count += is_known.either(1, nothing)
+                total += is_known.either(values[there] * weights[there], nothing)
+                count += is_known.either(weights[there], nothing)
             values[here] = reached.either(total / count, values[here])
             depth[here] = reached.either(now, depth[here])
 
 
-def fill(processor: Processor, values: Tensor, depth: Tensor, reach: int) -> None:
+def fill(processor: Processor, values: Tensor, depth: Tensor, reach: int, side_weight: int) -> None:
     """Spread valid values `reach` pixels into each gap. Both tensors need a border of one."""
     for turn in range(1, reach + 1):
-        processor.launch(_fill_pass, values.shape, values, depth, turn)
+        processor.launch(_fill_pass, values.shape, values, depth, turn, side_weight)
 
 
 class KeyTables(NamedTuple):
