@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.ndimage import rotate
 
 from hsr_runtime import Upscaler
 from hsr_runtime.resample import enlarge, shrink
@@ -59,6 +60,27 @@ def test_noise_that_the_bands_share(twice, real_data, name, share):
     noise = np.random.default_rng(0).standard_normal(coarse.shape[1:], np.float32)
     coarse += share * coarse.std(axis=(1, 2), keepdims=True) * noise
     assert gains(twice, truth, coarse).mean() > TIE
+
+
+@pytest.mark.parametrize(("sigma", "angle"), [(0.3, 8), (0.45, 15), (0.35, 30)])
+@pytest.mark.parametrize("name", [VALIDATION[0], "overhead/naip_chico_2018_4.tif"])
+def test_a_scene_warped_by_nearest_neighbour_takes_what_detail_helps(
+    twice, real_data, name, sigma, angle
+):
+    def turned(cube, order):
+        margin = cube.shape[1] // 8
+        whole = rotate(cube, angle, (1, 2), reshape=False, order=order, mode="mirror")
+        return whole[:, margin:-margin, margin:-margin]
+
+    truth = real_scene(real_data, name)[:4]
+    coarse = turned(shrink(truth, 2, "gaussian", sigma), order=0)
+    assert gains(twice, turned(truth, order=3), coarse).mean() > (0.1 if angle == 30 else TIE)
+
+
+def test_neither_chance_nor_a_flaw_passes_for_a_warp(builtin, real_data):
+    photograph, copied = real_scene(real_data, "photos/kodak_23.tif"), radiance(48, 48)
+    copied[:, 1:10], copied[:, :, 21] = copied[:, :1], copied[:, :, 20]
+    assert [builtin.survey(cube).guards.trust for cube in (photograph, copied)] == [1, 1]
 
 
 def test_a_smooth_band_that_the_keys_do_not_explain(trained, real_data):

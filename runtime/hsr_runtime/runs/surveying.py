@@ -24,6 +24,7 @@ from hsr_runtime.scene.precision import find_faint_bands, find_pedestal, is_wide
 from hsr_runtime.scene.sample import PATCH_SIDE, SAMPLE_PATCHES, mosaic, sample_stored
 from hsr_runtime.scene.statistics import measure_bands
 from hsr_runtime.scene.survey import Survey
+from hsr_runtime.scene.warping import find_repeats
 from hsr_runtime.system.memory import available_memory
 
 logger = logging.getLogger(__name__)
@@ -76,13 +77,13 @@ def _measure(
             correction.weights[:, faint], patches[faint] = 0, sensed[faint]
     fit = partial(fit_detail, patches, ordinary, stats, usual_only=not plain)
     bands, guards, trust = band_map(stats, spec, cube.metadata, fit, pedestal), None, 1.0
+    repeats = find_repeats(sensed, ordinary)
     if not plain:
         trust, key_noise = judge_sampling(bands.keys(sensed), ordinary)
+        trust = repeats.trust(trust)
     if blur and not blur.assumption:
         trust = 1.0  # Aliasing is a guess, which a known blur overrules.
-    elif blur and not is_confirmed(
-        blur.assumption, cube.name, np.where(missing, np.nan, sensed), trust
-    ):
+    elif blur and not is_confirmed(blur.assumption, cube.name, repeats.is_found, trust):
         return _measure(stored, cube, backend, plain, None)
     if not plain:
         largest = LARGEST_KEY if spec.uses_key_bands else LARGEST_TRAINED_KEY
@@ -101,8 +102,8 @@ def _report(guards: Guards, decoding: Decoding, name: str) -> None:
         )
     if guards.trust < 0.5:
         logger.info(
-            "the finest structure of %s looks like aliasing or noise, so it takes %.0f%% of the "
-            "network's detail",
+            "the finest structure of %s looks like aliasing, noise or a nearest-neighbour warp, so "
+            "it takes %.0f%% of the network's detail",
             *(name, 100 * guards.trust),
         )
 

@@ -8,12 +8,11 @@ from typing import TypedDict
 
 import numpy as np
 
-from hsr_runtime.arrays import Array, Floats
+from hsr_runtime.arrays import Array
 from hsr_runtime.cubes import Cube
 from hsr_runtime.cubes.sensors import SENSORS, Optics, Sensor, sensor_named
 from hsr_runtime.errors import InputError
 from hsr_runtime.model.spec import ModelSpec
-from hsr_runtime.scene.statistics import spread_evenly
 from hsr_runtime.windows import Window
 
 logger = logging.getLogger(__name__)
@@ -23,8 +22,6 @@ SAME_SIZE = 0.15
 """How far a pixel's size may be from the sensor's own, as a share of it."""
 SAME_BAND = 12
 """Nanometres between a band and its namesake on another satellite of the series."""
-COMPARED_BANDS, MOST_REPEATED = 8, 0.002
-"""A scene was warped if over this share of its busy pixels equal the next in this many bands."""
 _DECLINED = "%s is not corrected for %s's blur, as %s: give --mtf or --sigma if you know it"
 _METRES_PER_DEGREE = 111_200
 
@@ -137,25 +134,10 @@ def _assumed(sensor: Sensor, cube: Cube, scale: int, *, is_named: bool) -> Blur 
     return Blur(blur.sigmas, assumption)
 
 
-def _repeats_pixels(patches: Floats) -> bool:
-    """Warping by nearest neighbour puts two equal spectra side by side, even on busy ground."""
-    some = patches[spread_evenly(np.arange(len(patches)), COMPARED_BANDS)]
-    repeats = busy = 0
-    for planes in some, some.swapaxes(2, 3):
-        steps = np.nansum(np.abs(np.diff(planes)), axis=0)
-        beside = np.minimum(steps[..., :-2], steps[..., 2:])
-        if beside.any():
-            is_busy = beside > np.median(beside[beside > 0])
-            repeats += int(np.count_nonzero(is_busy & (steps[..., 1:-1] == 0)))
-            busy += int(np.count_nonzero(is_busy))
-    # In a band or two of small integers, neighbours are equal by chance.
-    return len(some) > 2 and repeats > max(2, MOST_REPEATED * busy)
-
-
-def is_confirmed(assumption: str, name: str, sensed: Floats, trust: float) -> bool:
+def is_confirmed(assumption: str, name: str, repeats: bool, trust: float) -> bool:
     """Whether the scene's sample allows a blur from the table. Either way, it says so."""
     doubt = None
-    if _repeats_pixels(sensed):
+    if repeats:
         doubt = "it was warped by nearest neighbour"
     elif trust < 0.5:
         doubt = "it looks sharper or noisier than that allows"
