@@ -114,3 +114,11 @@ def test_half_a_download_is_never_fewer_bands(tmp_path, kind, capfd):
     with pytest.raises(InputError, match="truncated"):
         open_cube(path)
     assert capfd.readouterr().err == ""
+
+
+def test_a_folder_of_pictures_that_are_too_large_says_so(tmp_path, monkeypatch):
+    for band in 1, 2:
+        Image.new("L", (30, 30)).save(tmp_path / f"b{band}.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(InputError, match="too large to decode"):
+        open_cube(tmp_path)

@@ -59,7 +59,9 @@ def _are_bands(paths: list[Path]) -> bool:
             seen.append(image)
         if seen and (seen[0].shape[0] > 1 or not seen[0].metadata.transform or len(seen) > 1):
             break
-    return bool(seen) and seen[0].shape[0] == 1 and _same_place(seen[0], seen[-1])
+    if not seen:  # Such pictures are no cubes by themselves, so nothing else would say why.
+        return paths[0].suffix.lower() in names.PICTURE_SUFFIXES
+    return seen[0].shape[0] == 1 and _same_place(seen[0], seen[-1])
 
 
 def _same_place(first: Cube, other: Cube) -> bool:
