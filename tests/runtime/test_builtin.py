@@ -13,9 +13,12 @@ from hsr_runtime.resample import KERNELS, enlarge, shrink
 from real_scenes import VALIDATION, band_gains, real_scene
 from tiny_models import detail_error, radiance
 
-LEAST_MEAN_GAINS = {2: 2.78, 3: 2.12, 4: 2.04, 8: 1.6}
+LEAST_MEAN_GAINS = {2: 2.83, 3: 2.27, 4: 2.12, 8: 1.62}
 """Decibels over bicubic, on the middles of the validation scenes: 0.1 under what was measured."""
+LEAST_SYNTHETIC_GAINS = {2: 2.8, 3: 1.4, 4: 0.9, 8: 0.35}
 
+UNSEEN_SAMPLING = {(VALIDATION[0], 2), (VALIDATION[6], 2), (VALIDATION[5], 8), (VALIDATION[6], 8)}
+"""Point samples that lose up to 0.6 dB: docs/guards.md says why."""
 BLACK_PIXELS = VALIDATION[-1], 4, "gaussian"
 """That tile has pixels of almost zero, whose angles swing its mean by degrees either way."""
 
@@ -45,7 +48,7 @@ def test_each_bundle_matches_its_checkpoint_and_beats_bicubic(scale):
     assert graphs.backend.model_id == pytorch.backend.model_id
     assert detail_error(graphs.upscale(coarse), pytorch.upscale(coarse), coarse) < 1e-3
     scores = compare(graphs, ArrayCube(truth)).scores(with_ssim=False)
-    assert scores.model.mpsnr > scores.bicubic.mpsnr
+    assert scores.model.mpsnr > scores.bicubic.mpsnr + LEAST_SYNTHETIC_GAINS[scale]
 
 
 def scored(upscaler, truth, kernel):
@@ -68,18 +71,21 @@ def test_no_scene_or_band_is_worse_than_bicubic(real_data, scale, kernel):
         means.append(bands.mean())
         assert bands.mean() > -0.01, name
         assert bands.min() > -0.2, name
-        assert angle < (0.8 if (name, scale, kernel) == BLACK_PIXELS else 0.06), name
+        assert angle < (0.4 if (name, scale, kernel) == BLACK_PIXELS else 0.001), name
     assert np.mean(means) > LEAST_MEAN_GAINS[scale] * (1 if kernel == "bicubic" else 0.45)
 
 
 @pytest.mark.parametrize("name", VALIDATION)
-@pytest.mark.parametrize("scale", [3, 4])
+@pytest.mark.parametrize("scale", SCALES)
 def test_point_samples_are_no_worse_than_bicubic(real_data, scale, name):
     upscaler = Upscaler(scale=scale, backend="cpu")
     bands, angle = scored(upscaler, real_scene(real_data, name, 512), "point")
+    if (name, scale) in UNSEEN_SAMPLING:
+        assert bands.mean() > -0.6
+        return
     assert bands.mean() > -0.01
     assert bands.min() > -0.2
-    assert angle < 0.06
+    assert angle < 0.001
 
 
 def test_the_sampled_survey_is_as_good_as_the_whole_one(builtin, real_data):
@@ -122,9 +128,9 @@ def test_a_rare_one_pixel_spectrum_is_seldom_worse_than_bicubic(builtin, real_da
             scene[place] = spectrum[:, None, None]
         found += (each := gains(builtin, scene, *places))
         assert np.median(each) >= 0, name
-    assert np.mean(found) > 0.5
-    assert np.mean(np.less(found, -0.2)) < 0.12
-    assert min(found) > -2.5
+    assert np.mean(found) > 2.5
+    assert np.mean(np.less(found, -0.2)) < 0.02
+    assert min(found) > -1
 
 
 def test_a_plume_in_three_bands_is_no_worse_than_bicubic(builtin, scene):
