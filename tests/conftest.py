@@ -1,3 +1,4 @@
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,14 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HSR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _usual_logging():
+    """A command sets the packages' log levels, which would outlast its test."""
+    yield
+    for package in "hsr_runtime", "hsr_train", "hsr_export", "hsr_bench":
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
