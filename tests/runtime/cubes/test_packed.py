@@ -231,3 +231,10 @@ for name, options in ("a.tif", {"cog": True}), ("b.tif", zipped), ("a.nc", zippe
     for path in tmp_path.iterdir():
         with rasterio.open(path) as file:
             np.testing.assert_array_equal(file.read(), values)
+
+
+def test_threads_that_store_many_small_chunks_do_not_damage_a_netcdf_file(tmp_path):
+    values = np.random.default_rng(0).integers(0, 9999, (8, 200, 200), np.int16)
+    path = write(tmp_path / "a.nc", values, Metadata(), creation_options={"blocksize": "1,4,4"})
+    with open_cube(path) as cube:
+        np.testing.assert_array_equal(cube.read(), values)

@@ -1,5 +1,6 @@
 """NetCDF-4 files, which are HDF5 with dimension scales."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,13 @@ def pack(staged: Staged, path: Path, options: Mapping[str, str], cog: bool) -> N
     with _create(path) as file:
         data = file.create_dataset(cf.DATA, shape, dtype, chunks=chunking.shape, **filters)
         _describe(data, staged.metadata)
-        chunking.store_all(staged, data.id.write_direct_chunk)
+        turn = threading.Lock()  # h5py does not take its own lock for this call.
+
+        def store(start: Shape, chunk: bytes | memoryview) -> None:
+            with turn:
+                data.id.write_direct_chunk(start, chunk)
+
+        chunking.store_all(staged, store)
 
 
 def _describe(data: h5py.Dataset, metadata: Metadata) -> None:
