@@ -59,9 +59,8 @@ def _whole_and_own(measure: Callable[[Array], Array], values: Array) -> tuple[Ar
     sway = np.where(size > usual, 0, 1)
     for own, other in (np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:]):
         energy = (sway * np.square(values[other])).sum(axis=1)
-        slope = (sway * values[own] * values[other]).sum(axis=1) / np.where(
-            energy > 0, energy, np.inf
-        )
+        alike = (sway * values[own] * values[other]).sum(axis=1)
+        slope = alike / np.where(energy > 0, energy, np.inf)
         rest = values[own] - slope[:, None] * values[other]
         # A band that is a copy of the next says nothing of their noise.
         is_copy = np.square(rest).sum(axis=1) <= 1e-10 * slope**2 * energy
