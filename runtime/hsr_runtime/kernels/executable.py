@@ -39,9 +39,10 @@ class _Turn:
 def _shuffle_while_unpacking(program: Program) -> None:
     """A convolution pads each subpixel's channels to a vector, which wastes most on the fewest."""
     for step in program.steps:
+        if step.op != "Conv" or step.settings["shuffle"] == 1 or step.reads != step.inputs:
+            continue
         readers = [other for other in program.steps if step.outputs[0] in other.reads]
-        is_last = [reader.op for reader in readers] == ["Unpack"]
-        if step.op == "Conv" and is_last and step.reads == step.inputs:
+        if [reader.op for reader in readers] == ["Unpack"]:
             settings = readers[0].settings
             if len(settings["axes"]) == 1 and settings["axes"][0] % NARROWEST:
                 settings["shuffle"], step.settings["shuffle"] = step.settings["shuffle"], 1

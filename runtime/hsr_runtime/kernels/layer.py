@@ -24,6 +24,7 @@ BLOCK = 6
 """Pixels whose sums are in registers at once."""
 LINE = 16
 """Floats in a cache line."""
+LINE_BYTES = 4 * LINE
 
 Size = tuple[int, int]
 Emit = Callable[[Index, Index, Index, Vector], None]

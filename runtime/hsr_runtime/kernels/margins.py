@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hsr_runtime.model.program import Program
 from hsr_runtime.windows import Window
 
-KEEP_PLACE = "PixelConv", "Channels", "ChannelMax", "MixBands", "Pack", "Unpack", "Regroup"
+KEEP_PLACE = "PixelConv", "Channels", "ChannelMax", "MixBands", "Pack", "Regroup"
 """Steps whose result at a pixel depends on that pixel alone."""
 
 

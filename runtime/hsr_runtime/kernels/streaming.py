@@ -7,9 +7,8 @@ import numpy as np
 from hsr_runtime.arrays import Array
 from hsr_runtime.kernels.code import INT, POINTER, WORD, Code, Int, Pointer
 from hsr_runtime.kernels.compiler import Kernel, compiled
-from hsr_runtime.kernels.layer import LINE
+from hsr_runtime.kernels.layer import LINE, LINE_BYTES
 
-LINE_BYTES = 4 * LINE
 ROWS_AHEAD = 3
 LEAST_BYTES = 1 << 20
 """A smaller copy may well be read again while it is still in the cache."""

@@ -77,14 +77,15 @@ def _measure(
             correction.weights[:, faint], patches[faint] = 0, sensed[faint]
     fit = partial(fit_detail, patches, ordinary, stats, usual_only=not plain)
     bands, guards, trust = band_map(stats, spec, cube.metadata, fit, pedestal), None, 1.0
-    repeats = find_repeats(sensed, ordinary)
     if not plain:
         trust, key_noise = judge_sampling(bands.keys(sensed), ordinary)
-        trust = repeats.trust(trust)
     if blur and not blur.assumption:
         trust = 1.0  # Aliasing is a guess, which a known blur overrules.
-    elif blur and not is_confirmed(blur.assumption, cube.name, repeats.is_found, trust):
-        return _measure(stored, cube, backend, plain, None)
+    elif blur or not plain:
+        repeats = find_repeats(sensed, ordinary)
+        trust = repeats.trust(trust)
+        if blur and not is_confirmed(blur.assumption, cube.name, repeats.share > 0, trust):
+            return _measure(stored, cube, backend, plain, None)
     if not plain:
         largest = LARGEST_KEY if spec.uses_key_bands else LARGEST_TRAINED_KEY
         guards = Guards(fills, faint, key_noise, trust, largest)

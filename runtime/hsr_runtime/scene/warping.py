@@ -24,9 +24,9 @@ WARPED_TRUST = 0.4
 
 
 class Repeats(NamedTuple):
-    is_found: bool
-    share: float
-    is_everywhere: bool
+    share: float = 0.0
+    """Of the busy pixels; 0 unless there are more than chance would give."""
+    is_everywhere: bool = False
 
     def trust(self, otherwise: float) -> float:
         """The share of the detail to keep. A warp looks aliased or not by its angle alone."""
@@ -65,11 +65,11 @@ def find_repeats(patches: Floats, ordinary: Mask) -> Repeats:
         least = differences[differences > 0].min(initial=np.inf)
         count -= np.count_nonzero((steps > 0) & (steps < 3.5 * least))
     if count <= max(FEWEST_REPEATS[0], FEWEST_REPEATS[1] * len(steps)):
-        return Repeats(False, 0, False)
+        return Repeats()
     busy = sum(_in_cells(each == each, ordinary.shape) for each in (across, down))
     reached = np.array([_in_cells(each == 0, ordinary.shape) > 0 for each in (across, down)])
     reached = reached[:, busy >= BUSY_CELL]
     is_everywhere = reached.size > 0 and (
         reached.any(axis=0).mean() > MOST_CELLS and reached.mean(axis=1).min() > MOST_CELLS / 2
     )
-    return Repeats(True, float(count / len(steps)), bool(is_everywhere))
+    return Repeats(float(count / len(steps)), bool(is_everywhere))

@@ -10,13 +10,7 @@ from typing import cast
 
 from hsr_runtime.kernels.code import Condition, Variable, Vector
 from hsr_runtime.kernels.pixels.copying import Scratch, mirror
-from hsr_runtime.kernels.pixels.finish import (
-    OFFSETS,
-    Sources,
-    around,
-    floor_under,
-    interpolated,
-)
+from hsr_runtime.kernels.pixels.finish import OFFSETS, Sources, around, floor_under, interpolated
 from hsr_runtime.kernels.pixels.launch import Processor, plane_by_plane
 from hsr_runtime.kernels.pixels.planes import Place, Planes, nearby, total
 from hsr_runtime.kernels.pixels.stencils import CROSS, crossed, weighted
@@ -112,12 +106,11 @@ def find_balance(
     `means` are the stencils', and `depth` needs a border of two. The first two of `scratch` are
     left alone.
     """
-    values, _, _, pedestal, _, predicted, gains, smooth, *_ = sources
+    shape = sources.values.shape
     excess, debts, wealth, rates = (scratch[index] for index in range(2, SCRATCH_SETS))
-    operands = values, smooth, means, predicted, gains, pedestal, ceilings, depth
-    processor.launch(
-        _find_debts, shape := values.shape, *operands, excess, debts, wealth, scale=sources.scale
-    )
+    detail, limits = (means, sources.predicted, sources.gains), (sources.pedestal, ceilings, depth)
+    operands = sources.values, sources.smooth, *detail, *limits, excess, debts, wealth
+    processor.launch(_find_debts, shape, *operands, scale=sources.scale)
     mirror(processor, wealth, 1)
     processor.launch(_find_rates, shape, debts, wealth, rates)
     mirror(processor, rates, 1)

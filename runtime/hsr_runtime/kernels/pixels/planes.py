@@ -10,9 +10,10 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from hsr_runtime.kernels.code import FLOAT, WORD, Code, Condition, Index, Int, Pointer, Vector
+from hsr_runtime.kernels.layer import LINE_BYTES
 
 _FLOATS = {2: ir.HalfType(), 4: FLOAT, 8: ir.DoubleType()}
-_BYTE, _LINE_BYTES = ir.IntType(8), 64
+_BYTE = ir.IntType(8)
 PLACES_AHEAD = 2
 
 
@@ -149,7 +150,7 @@ class Planes:
     def fetch_ahead(self, plane: Index, row: Index, column: Index, lanes: int) -> None:
         """Start to bring in what a later place will load. A CPU follows only a few rows itself."""
         if not self.code.address_space:
-            for offset in range(0, lanes, _LINE_BYTES // self._size):
+            for offset in range(0, lanes, LINE_BYTES // self._size):
                 ahead = column + (PLACES_AHEAD * lanes + offset)
                 Pointer(self.code, self._pointer([plane, row, ahead])).prefetch()
 
